@@ -1,0 +1,5 @@
+"""Lightning callbacks."""
+
+from layermix.callbacks.predictions import Predictions
+
+__all__ = ["Predictions"]

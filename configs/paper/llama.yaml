@@ -1,0 +1,2 @@
+llm:
+  name: meta-llama/Llama-3.1-8B

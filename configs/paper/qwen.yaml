@@ -1,0 +1,2 @@
+llm:
+  name: Qwen/Qwen2.5-7B

@@ -1,0 +1,37 @@
+"""This process's place among those that share a job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The default is one process on the CPU."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part, dealt in turn so that sorted work divides evenly."""
+        return items[self.rank :: self.count]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank. All ranks must call it."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def wait(self) -> None:
+        self.gather(None)

@@ -1,0 +1,35 @@
+"""Choosing devices, and starting the other ranks."""
+
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from layermix.datamodules.errors import InputError
+from layermix.datamodules.ranks import Ranks
+
+
+def best_device(device: str | torch.device | None = None) -> torch.device:
+    """`device`, else the accelerator if there is one, else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        chosen = torch.device(device or accelerator or "cpu")
+    except RuntimeError as error:
+        raise InputError(f"{device} is not a device. Use cpu, cuda, cuda:1 or mps.") from error
+    if chosen.type not in ("cpu", accelerator and accelerator.type):
+        raise InputError(f"This machine has no {chosen.type} device. Use cpu, or leave it out.")
+    return chosen
+
+
+def launch(trainer: dict[str, Any]) -> Ranks:
+    """Start or join the processes that the Trainer options ask for. Later Trainers reuse them."""
+    options = {
+        key: trainer[key] for key in ("accelerator", "devices", "num_nodes") if key in trainer
+    }
+    try:
+        fabric = Fabric(**{"devices": 1, **options})
+        fabric.launch()
+    except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
+        raise InputError(f"Cannot use the devices that --trainer asks for: {error}") from error
+    return Ranks(fabric.device, fabric.global_rank, fabric.world_size)

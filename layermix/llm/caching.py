@@ -1,0 +1,96 @@
+"""Filling the cache with whatever rows it lacks."""
+
+import logging
+import shutil
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layermix.datamodules.activations import Activations
+from layermix.datamodules.cache import ActivationCache
+from layermix.datamodules.errors import InputError
+from layermix.datamodules.files import format_bytes
+from layermix.datamodules.ranks import Ranks
+from layermix.llm.extractor import Extractor, rows_of
+from layermix.llm.model import LanguageModel
+from layermix.llm.packing import Pack
+from layermix.llm.tokens import Tokens
+
+# A shard closes at either limit, which bounds both the memory held and the work that a crash loses.
+SHARD_BYTES = 2**28
+SHARD_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+def extract_cached(
+    model: LanguageModel, tokens: Sequence[Tokens], cache: ActivationCache, ranks: Ranks
+) -> Activations:
+    """Every row's states at every site. The weights load only if some row is not cached."""
+    keys, sites = [row.key() for row in tokens], model.sites
+    # One rank decides, because the others would see the shards that faster ones have written.
+    missing = ranks.gather(cache.missing(keys, sites) if ranks.is_first else None)[0]
+    assert missing is not None
+    if not missing.any():
+        log.info("All %d rows are cached in %s", len(keys), cache.folder)
+        return cache.open(keys, sites)
+
+    distinct = sorted({key: row for row, key in reversed(list(enumerate(keys)))}.values())
+    _announce(model, int(missing[distinct].sum()), cache)
+    batches = ranks.share(_plan(model.extractor, tokens, distinct, missing))
+    held: list[Tensor] = []
+    held_keys: list[bytes] = []
+    opened = time.monotonic()
+    for count, (rows, hidden) in enumerate(model.run(tokens, batches, sites, ranks.is_first), 1):
+        held.append(hidden.transpose(0, 1))
+        held_keys += [keys[row] for row in rows]
+        is_full = sum(part.nbytes for part in held) >= SHARD_BYTES
+        if is_full or time.monotonic() - opened > SHARD_SECONDS or count == len(batches):
+            cache.write(held_keys, sites, torch.cat(held, dim=1).contiguous())
+            held, held_keys, opened = [], [], time.monotonic()
+    ranks.wait()
+    return cache.open(keys, sites)
+
+
+def _plan(
+    extractor: Extractor, tokens: Sequence[Tokens], rows: list[int], missing: np.ndarray
+) -> list[list[Pack]]:
+    """Batches for the missing rows.
+
+    Half-precision states depend slightly on their batch, so all rows are planned first and a
+    resumed run computes what the first would have. Rows added among cached ones are planned
+    apart, and cost only themselves.
+    """
+    whole, scattered = [], []
+    for batch in extractor.plan(tokens, rows):
+        needed = [row for row in rows_of(batch) if missing[row]]
+        if len(needed) == len(rows_of(batch)):
+            whole.append(batch)
+        else:
+            scattered += needed
+    return whole + extractor.plan(tokens, scattered)
+
+
+def _announce(model: LanguageModel, rows: int, cache: ActivationCache) -> None:
+    size = rows * len(model.sites) * model.width * model.dtype.itemsize
+    cache.folder.parent.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(cache.folder.parent).free
+    if size > free:
+        raise InputError(
+            f"The activations need {format_bytes(size)}, and {cache.folder.parent} has "
+            f"{format_bytes(free)} free. Use another --cache_dir, --data.limit or "
+            "--llm.poolings [last], or make room with `layermix cache remove`."
+        )
+    log.info(
+        "Extracting %d rows with %s (%s, %s, %s format): %s of disk in %s",
+        rows,
+        model.name,
+        model.device,
+        model.origin.dtype,
+        model.origin.format,
+        format_bytes(size),
+        cache.folder,
+    )

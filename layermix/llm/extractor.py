@@ -1,0 +1,159 @@
+"""Running the decoder over packed rows and pooling each block's output."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from layermix.datamodules.activations import Site, require_finite
+from layermix.datamodules.errors import InputError
+from layermix.llm.packing import Layout, Pack, batch_packs, lay_out, pack_singly, pack_trees
+from layermix.llm.tokens import Tokens
+
+# The families in which tests show that a tree mask equals the plain pass. ALiBi and recurrent
+# layers ignore it without an error, so nothing is packed on trust.
+PACKABLE = frozenset(
+    {
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "granite",
+        "llama",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "opt",
+        "phi",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "smollm3",
+    }
+)
+MAX_PACK_TOKENS = 4096
+
+
+class _DeepEnough(Exception):
+    """Ends a forward pass after the last block that is read."""
+
+
+class Extractor:
+    """Computes pooled hidden states with a loaded causal model, without its output head."""
+
+    def __init__(
+        self, model: Any, *, packing: bool = True, batch_tokens: int | None = None
+    ) -> None:
+        self.decoder = model.get_decoder()
+        self.config = model.config.get_text_config()
+        self.blocks = _find_blocks(self.decoder, self.config.num_hidden_layers)
+        self.device = model.get_input_embeddings().weight.device
+        self.dtype = model.dtype
+        # A CPU is fastest when a batch stays in its caches, a GPU when it is saturated.
+        self.batch_tokens = batch_tokens or (1536 if self.device.type == "cpu" else 16384)
+        self.packing = (
+            packing
+            and self.config.model_type in PACKABLE
+            and type(model).__module__.startswith("transformers.")
+            and self.config._attn_implementation in ("sdpa", "eager")
+        )
+
+    def plan(self, tokens: Sequence[Tokens], rows: Sequence[int]) -> list[list[Pack]]:
+        """Arrange `rows` into batches. The plan depends on their tokens, not on their order."""
+        # A tree mask replaces the sliding window, so longer rows take the plain path. LongRoPE
+        # rescales a whole batch once one row passes its limit, so those rows go apart.
+        window = getattr(self.config, "sliding_window", None) or np.inf
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        rescaled = np.inf
+        if rope.get("rope_type") == "longrope":
+            rescaled = rope["original_max_position_embeddings"]
+        longest = min(window, rescaled) if self.packing else 0
+
+        short = [row for row in rows if len(tokens[row].ids) <= longest]
+        long = [row for row in rows if len(tokens[row].ids) > longest]
+        limit = min(MAX_PACK_TOKENS, getattr(self.config, "max_position_embeddings", np.inf))
+        # Attention costs 4·width operations a token pair, and the rest of a block 24·width² a
+        # token at about twice the throughput.
+        packs = pack_trees(tokens, short, int(limit), 1 / (3 * self.config.hidden_size))
+
+        def kind(pack: Pack) -> tuple[bool, bool]:
+            is_tree = len(pack.rows) > 1
+            return is_tree, not is_tree and pack.length > rescaled
+
+        return list(batch_packs(packs + pack_singly(tokens, long), self.batch_tokens, kind))
+
+    @torch.inference_mode()
+    def run(self, tokens: Sequence[Tokens], batch: Sequence[Pack], sites: Sequence[Site]) -> Tensor:
+        """(row, site, width) on the model's device, for the rows of `batch` in `rows_of` order."""
+        layout = lay_out(tokens, batch)
+        lengths = np.array([len(response) for response in layout.responses])
+        response, first, last = (
+            torch.from_numpy(index).to(self.device)
+            for index in (
+                np.concatenate(layout.responses),
+                lengths.cumsum() - lengths,
+                np.array([response[-1] for response in layout.responses]),
+            )
+        )
+        pooled: dict[Site, Tensor] = {}
+        deepest = max(site.layer for site in sites)
+
+        def pool(layer: int, block: nn.Module, inputs: Any, output: Any) -> None:
+            hidden = output if isinstance(output, Tensor) else output[0]
+            if hidden.ndim == 4:  # Gemma 3n runs several streams; one goes on to the output
+                hidden = hidden[self.config.altup_active_idx]
+            hidden = hidden.flatten(0, 1).to(self.device)
+            if Site(layer, "last") in sites:
+                pooled[Site(layer, "last")] = hidden.index_select(0, last)
+            if Site(layer, "mean") in sites:
+                pooled[Site(layer, "mean")] = F.embedding_bag(response, hidden.float(), first)
+            if layer == deepest:
+                raise _DeepEnough
+
+        is_tree = any(len(pack.rows) > 1 for pack in batch)
+        with ExitStack() as hooks, suppress(_DeepEnough):
+            for layer in {site.layer for site in sites}:
+                hooks.enter_context(self.blocks[layer].register_forward_hook(partial(pool, layer)))
+            # Padding on the right needs no mask: a causal model never looks at it.
+            self.decoder(
+                input_ids=torch.from_numpy(layout.ids).to(self.device),
+                use_cache=False,
+                **(self._tree_inputs(layout) if is_tree else {}),
+            )
+        hidden = torch.stack([pooled[site].to(self.dtype) for site in sites], dim=1)
+        fix = "float16 overflows at 65,504: use --llm.dtype bfloat16 or float32."
+        if self.dtype != torch.float16:
+            fix = "Check the model's weights."
+        require_finite(hidden, sites, rows_of(batch), fix)
+        return hidden
+
+    def _tree_inputs(self, layout: Layout) -> dict[str, Tensor]:
+        ends = torch.from_numpy(layout.ends).to(self.device)
+        slots = torch.arange(ends.shape[1], device=self.device)
+        sees = (slots <= slots[:, None]) & (slots[:, None] < ends[:, None])  # (pack, query, key)
+        # Additive, because eager attention misreads a boolean mask without an error.
+        mask = torch.zeros_like(sees, dtype=self.dtype)
+        mask.masked_fill_(~sees, torch.finfo(self.dtype).min)
+        positions = torch.from_numpy(layout.depths).to(self.device)
+        return {"attention_mask": mask[:, None], "position_ids": positions}
+
+
+def rows_of(batch: Sequence[Pack]) -> list[int]:
+    return [row for pack in batch for row in pack.rows]
+
+
+def _find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
+    for module in decoder.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise InputError(
+        f"{type(decoder).__name__} has no list of {count} decoder blocks to read. Extract its "
+        "activations yourself and pass them to --data.source as an .npz file."
+    )

@@ -1,0 +1,68 @@
+"""The `--llm.*` options."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from layermix.datamodules.activations import Pooling
+from layermix.datamodules.errors import InputError
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class LLMSettings:
+    """The language model, and how text reaches it.
+
+    Args:
+        name: A Hugging Face hub id or a local folder.
+        revision: A branch, tag or commit on the hub.
+        dtype: `auto` is the fastest type that the device supports natively.
+        format: `auto` is `chat` if the tokenizer has a chat template, else `plain`.
+        template: Wraps the prompt, as in "Q: {prompt}\\nA:". A named dataset brings its own for
+            the plain format.
+        max_length: Most tokens in a row; the model's own limit applies if it is lower.
+        poolings: What to cache: the last response token, the mean over the response, or both.
+        packing: Compute shared prefixes once, where that is exact for the model.
+        batch_tokens: Tokens in a forward pass. The default depends on the device.
+        device_map: Spread one model over several GPUs, for example with `auto`.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
+
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
+    dtype: DType = "auto"
+    format: Literal["auto", "plain", "chat"] = "auto"
+    template: str | None = None
+    max_length: int = 8192
+    poolings: tuple[Pooling, ...] = ("last", "mean")
+    packing: bool = True
+    batch_tokens: int | None = None
+    device_map: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.template is not None and self.template.count("{prompt}") != 1:
+            raise InputError("--llm.template must contain {prompt} exactly once.")
+        if self.max_length < 2:
+            raise InputError("--llm.max_length must be at least 2.")
+        if self.batch_tokens is not None and self.batch_tokens < 1:
+            raise InputError("--llm.batch_tokens must be at least 1.")
+        if not self.poolings or len(set(self.poolings)) < len(self.poolings):
+            raise InputError("--llm.poolings must be [last], [mean] or [last,mean].")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """How a detector loads its model. What is left out is as in training.
+
+    Args:
+        name: Another hub id or folder that holds the same model.
+        dtype: Another precision, which moves scores slightly.
+        device_map: Spread the model over several GPUs, for example with `auto`.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
+
+    name: str | None = None
+    dtype: DType | None = None
+    device_map: str | None = None
+    trust_remote_code: bool = False

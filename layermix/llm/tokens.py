@@ -1,0 +1,132 @@
+"""From a prompt and a response to token ids."""
+
+import logging
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import xxhash
+
+from layermix.datamodules.errors import InputError
+
+# Some chat templates write today's date, which would change every vector overnight.
+TEMPLATE_DATE = datetime(2025, 1, 1)
+
+log = logging.getLogger(__name__)
+
+
+class Tokens(NamedTuple):
+    """One row: its token ids, of which `ids[start:]` are the response."""
+
+    ids: np.ndarray
+    start: int
+
+    def key(self) -> bytes:
+        """The row's name in the cache."""
+        return xxhash.xxh3_128_digest(self.ids.astype("<i4").tobytes(), seed=self.start)
+
+
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Length of the longest common prefix."""
+    length = min(len(a), len(b))
+    differences = (a[:length] != b[:length]).nonzero()[0]
+    return int(differences[0]) if len(differences) else length
+
+
+class TextEncoder:
+    """Formats and tokenises rows, the same way in training and in scoring."""
+
+    def __init__(
+        self, tokenizer: Any, format: Literal["plain", "chat"], template: str, max_length: int
+    ) -> None:
+        self.tokenizer, self.format = tokenizer, format
+        self.template, self.max_length = template, max_length
+        # Keep the tokenizer's opening tokens, and never its closing ones: a row ends in its text.
+        sample = tokenizer("a", return_special_tokens_mask=True)
+        if all(sample["special_tokens_mask"]):
+            raise InputError(
+                f"The tokenizer of {tokenizer.name_or_path} returns no tokens. "
+                "Save the tokenizer's files beside the weights."
+            )
+        self._opening = sample["input_ids"][: sample["special_tokens_mask"].index(0)]
+
+    def encode(self, prompts: Sequence[str], responses: Sequence[str]) -> list[Tokens]:
+        """Tokenise each row. Where the prompt is empty, the response is the whole text."""
+        distinct = list(dict.fromkeys(prompts))
+        leads = dict(zip(distinct, self._render(distinct), strict=True))
+        lead_ids = dict(zip(distinct, self._tokenize(list(leads.values()), distinct), strict=True))
+        gap = " " if self.format == "plain" else ""
+        texts = [
+            (leads[prompt] + gap if leads[prompt] else "") + response.strip()
+            for prompt, response in zip(prompts, responses, strict=True)
+        ]
+        rows = []
+        for prompt, ids in zip(prompts, self._tokenize(texts, prompts), strict=True):
+            # A token that spans the boundary belongs to the response.
+            start = shared_length(lead_ids[prompt], ids)
+            if start == len(ids):
+                raise InputError(
+                    f"The response of row {len(rows)} (counted from 0) has no tokens. "
+                    "Fill it in or remove the row."
+                )
+            rows.append(Tokens(ids, start))
+        return self._truncate(rows, prompts)
+
+    def digest(self) -> str:
+        """Changes when the vocabulary or the chat template does."""
+        sample = "What is 2 + 2, Zoë?"
+        (ids,) = self._tokenize(self._render([sample]), [sample])
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        return xxhash.xxh3_64_hexdigest(repr((ids.tolist(), vocabulary)).encode())
+
+    def _render(self, prompts: Sequence[str]) -> list[str]:
+        """The text that comes before each response."""
+        before, after = self.template.split("{prompt}")
+        leads = []
+        for prompt in map(str.strip, prompts):
+            if prompt and not (prompt.startswith(before) and prompt.endswith(after)):
+                prompt = before + prompt + after
+            if prompt and self.format == "chat":
+                prompt = self.tokenizer.apply_chat_template(
+                    [{"role": "user", "content": prompt}],
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    enable_thinking=False,
+                    strftime_now=TEMPLATE_DATE.strftime,
+                )
+            leads.append(prompt)
+        return leads
+
+    def _tokenize(self, texts: list[str], prompts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )["input_ids"]
+        rows = []
+        for ids, prompt in zip(encoded, prompts, strict=True):
+            # A chat template writes its own opening, and a user may have typed one.
+            opened = self._is_chat(prompt) or ids[: len(self._opening)] == self._opening
+            rows.append(np.array(ids if opened else self._opening + ids, dtype=np.int32))
+        return rows
+
+    def _is_chat(self, prompt: str) -> bool:
+        return self.format == "chat" and bool(prompt.strip())
+
+    def _truncate(self, rows: list[Tokens], prompts: Sequence[str]) -> list[Tokens]:
+        """Cut long rows from the start of the prompt, keeping what the format puts before it."""
+        long = [index for index, row in enumerate(rows) if len(row.ids) > self.max_length]
+        if not long:
+            return rows
+        header = shared_length(*self._tokenize(self._render(["a", "?"]), ["a", "?"]))
+        for index in long:
+            ids, start = rows[index]
+            header_fits = prompts[index].strip() and header + len(ids) - start < self.max_length
+            keep = header if header_fits else shared_length(np.array(self._opening), ids)
+            cut = len(ids) - self.max_length
+            rows[index] = Tokens(np.delete(ids, slice(keep, keep + cut)), max(start - cut, keep))
+        log.warning(
+            "%d truncated: rows over %d tokens lost their start (--llm.max_length).",
+            len(long),
+            self.max_length,
+        )
+        return rows

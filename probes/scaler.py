@@ -1,0 +1,39 @@
+"""Standardisation as a module, so that it is saved with the probe."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+
+class Scaler(nn.Module):
+    """Centres and scales each channel of each site, in float32."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, sites: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(sites, width))
+        self.register_buffer("scale", torch.ones(sites, width))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return (hidden - self.mean).div_(self.scale).to(self.mean.dtype)
+
+    def fit(self, chunks: Iterable[Tensor]) -> None:
+        """One pass over (chunk, site, width) pieces, merged by Chan's formula."""
+        count, mean, squares = 0, torch.zeros_like(self.mean), torch.zeros_like(self.mean)
+        origin = None
+        for chunk in chunks:
+            chunk = chunk.to(self.mean)
+            # Measured from the first row, a constant channel is exactly zero.
+            origin = chunk[0].clone() if origin is None else origin
+            chunk = chunk - origin
+            chunk_mean, size = chunk.mean(dim=0), len(chunk)
+            shift = chunk_mean - mean
+            squares += chunk.sub_(chunk_mean).square_().sum(dim=0)
+            squares += shift.square() * (count * size / (count + size))
+            count += size
+            mean += shift * (size / count)
+        self.mean.copy_(mean + origin)
+        self.scale.copy_((squares / count).sqrt().where(squares > 0, 1))
