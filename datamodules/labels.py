@@ -10,11 +10,9 @@ from layermix.datamodules.errors import InputError
 from layermix.datamodules.tables import canonical
 
 # Words that, as a column's name or as a value, say which class they mean.
-HALLUCINATED = frozenset(
-    "hallucinated hallucination hallucinations hallucinating incorrect wrong inaccurate unfaithful "
-    "untruthful unsupported ungrounded nonfactual fabricated".split()
-)
-FACTUAL = frozenset("factual correct right accurate faithful truthful supported grounded".split())
+HALLUCINATED = {"hallucinated", "hallucination", "hallucinations", "fabricated", "nonfactual"}
+HALLUCINATED |= {"incorrect", "wrong", "inaccurate", "unfaithful", "untruthful", "unsupported"}
+FACTUAL = {"factual", "correct", "right", "accurate", "faithful", "truthful", "supported"}
 LABEL_NAMES = frozenset(
     {"label", "labels", "is_true", "is_false"}
     | {prefix + word for word in HALLUCINATED | FACTUAL for prefix in ("", "is_", "has_")}

@@ -9,6 +9,21 @@ from torch import distributed
 
 T = TypeVar("T")
 
+# Trainer options for one fit among many.
+QUIET: dict[str, Any] = {
+    "devices": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+    "num_sanity_val_steps": 0,
+}
+
+
+def alone_on(device: torch.device) -> dict[str, Any]:
+    """Trainer options for a fit on `device` that involves no other rank."""
+    return {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
+
 
 @dataclass(frozen=True)
 class Ranks:

@@ -28,6 +28,6 @@ def tfidf_scores(responses: Sequence[str], labels: np.ndarray, folds: np.ndarray
         # Counted once, then cut down to the vocabulary that the training rows have.
         known = counts[:, counts[train].getnnz(axis=0) > 0]
         features = TfidfTransformer(sublinear_tf=True).fit(known[train]).transform(known)
-        model = LogisticRegression(solver="liblinear", random_state=0)
+        model = LogisticRegression(C=10, solver="liblinear", random_state=0)
         scores[test] = model.fit(features[train], labels[train]).decision_function(features[test])
     return scores

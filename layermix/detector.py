@@ -18,7 +18,7 @@ from layermix.datamodules.errors import InputError, check_version
 from layermix.datamodules.files import atomically
 from layermix.devices import best_device
 from layermix.llm.model import LanguageModel
-from layermix.llm.settings import ModelSettings, LLMSettings
+from layermix.llm.settings import LLMSettings, ModelSettings
 from layermix.probes.base import FORMAT_VERSION, Probe, rebuild
 
 DESCRIPTION = "detector.json"

@@ -1,5 +1,6 @@
 """Choosing devices, and starting the other ranks."""
 
+import os
 from typing import Any
 
 import torch
@@ -22,14 +23,25 @@ def best_device(device: str | torch.device | None = None) -> torch.device:
     return chosen
 
 
+def placement(trainer: dict[str, Any]) -> dict[str, Any]:
+    """Those of the Trainer options that say where it runs."""
+    return {key: trainer[key] for key in ("accelerator", "devices", "num_nodes") if key in trainer}
+
+
 def launch(trainer: dict[str, Any]) -> Ranks:
     """Start or join the processes that the Trainer options ask for. Later Trainers reuse them."""
-    options = {
-        key: trainer[key] for key in ("accelerator", "devices", "num_nodes") if key in trainer
-    }
+    options = {"devices": 1} | placement(trainer)
+    # Left to itself, Fabric takes one device a node for a single process.
+    strategy = "ddp" if options.get("num_nodes", 1) > 1 else "auto"
     try:
-        fabric = Fabric(**{"devices": 1, **options})
+        fabric = Fabric(strategy=strategy, **options)
         fabric.launch()
     except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
         raise InputError(f"Cannot use the devices that --trainer asks for: {error}") from error
+    started = int(os.environ.get("WORLD_SIZE", fabric.world_size))
+    if started != fabric.world_size:
+        raise InputError(
+            f"{started} processes were started, but --trainer.devices and --trainer.num_nodes "
+            f"ask for {fabric.world_size}. Make them agree."
+        )
     return Ranks(fabric.device, fabric.global_rank, fabric.world_size)

@@ -1,7 +1,6 @@
 """Nested cross-validation of a probe, beside the layer baselines and the controls."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -55,7 +54,7 @@ class CrossValidated:
 
 
 def cross_validate(
-    probe: Probe, data: ActivationDataModule, folds: Folds, fitter: Fitter, work: Path
+    probe: Probe, data: ActivationDataModule, folds: Folds, fitter: Fitter
 ) -> CrossValidated:
     """Choose layers and train on each fold's training rows alone, then predict its test rows."""
     curve, *inner = score_layers(
@@ -70,7 +69,7 @@ def cross_validate(
     logits, fold_sites = np.full(len(data.labels), np.nan), []
     for fold, scores in enumerate(inner):
         subset = data.subset(folds.outer != fold)
-        fitted = fitter.fit(probe, subset, scores, work / f"fold_{fold}")
+        fitted = fitter.fit(probe, subset, scores, f"fold_{fold}")
         predictions = fitter.predict(fitted, subset)
         logits[predictions.rows] = predictions.logits
         fold_sites.append(fitted.sites)

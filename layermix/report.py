@@ -40,15 +40,12 @@ LIBRARIES = ("torch", "lightning", "transformers", "scikit-learn", "layermix")
 class Report:
     """The outcome of a run. `probe` is the final one, trained on all rows."""
 
+    name: str
     probe: Probe
     examples: Examples
     folds: np.ndarray
     result: CrossValidated
     metrics: dict[str, Metrics]
-
-    @property
-    def name(self) -> str:
-        return type(self.probe).__name__
 
     @property
     def scores(self) -> np.ndarray:
@@ -68,6 +65,18 @@ class Report:
                 "chosen": [int(site in self.probe.sites) for site in curve.sites],
             },
         }
+
+    def worst_errors(self, with_text: bool, count: int = 10) -> dict[str, list[Any]]:
+        """The factual rows with the highest scores, and the hallucinated ones with the lowest."""
+        examples, order = self.examples, np.argsort(self.result.logits, kind="stable")
+        is_factual = examples.labels[order] == 0
+        rows = np.concatenate([order[is_factual][::-1][:count], order[~is_factual][:count]])
+        columns = {"row": rows, "label": examples.labels[rows], "score": self.scores[rows]}
+        table = {name: cells.tolist() for name, cells in columns.items()}
+        if with_text and examples.responses:
+            table["prompt"] = [examples.prompts[row] for row in rows]
+            table["response"] = [examples.responses[row] for row in rows]
+        return table
 
     def summary(self) -> dict[str, Any]:
         """The headline figures, under the same names for every probe."""

@@ -1,73 +1,146 @@
 """Fitting probes with Lightning Trainers, one checkpoint each."""
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.plugins import TorchCheckpointIO
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
 
-from layermix.callbacks import Predictions
+from layermix.callbacks import EpochProgress, Predictions, SeedEachEpoch, TrainingCurves
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.files import atomically
-from layermix.datamodules.ranks import Ranks
-from layermix.probes import LayerMix, Probe, load_checkpoint
+from layermix.datamodules.ranks import QUIET, Ranks, alone_on
+from layermix.devices import placement
+from layermix.probes import LayerMix, Probe, SolvedProbe, load_checkpoint
 from layermix.probes.selection import LayerScores
 
-QUIET = {
-    "devices": 1,
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_model_summary": False,
-    "enable_progress_bar": False,
-    "num_sanity_val_steps": 0,
-}
-PLACEMENT = ("accelerator", "devices", "num_nodes")
+# The Trainer options that mean something for a probe that is solved in one step.
+FOR_SOLVED = (
+    "callbacks",
+    "deterministic",
+    "enable_model_summary",
+    "enable_progress_bar",
+    "logger",
+    "profiler",
+)
 
 
 class Fitter:
-    """Trains and runs probes under the user's Trainer options.
+    """Trains and runs probes under the user's Trainer options. All ranks make the same calls.
 
     Args:
         options: Arguments for `Trainer`.
-        ranks: The processes, which all make the same calls.
-        seed: Seeds each probe's initial weights.
+        ranks: The processes.
+        seed: Seeds the initial weights and dropout.
+        work: Keeps what a resumed run can reuse.
+        logger: Receives the training curves.
     """
 
-    def __init__(self, options: dict[str, Any], ranks: Ranks, seed: int) -> None:
+    def __init__(
+        self,
+        options: dict[str, Any],
+        ranks: Ranks,
+        seed: int,
+        work: Path,
+        logger: WandbLogger | None = None,
+    ) -> None:
         self.options, self.ranks, self.seed = options, ranks, seed
+        self.work, self.logger = work, logger
 
     def fit(
-        self, template: Probe, data: ActivationDataModule, scores: LayerScores, folder: Path
+        self,
+        template: Probe,
+        data: ActivationDataModule,
+        scores: LayerScores,
+        name: str,
+        folder: Path | None = None,
     ) -> Probe:
-        """Train a probe like `template`. What `folder` already holds is loaded, not trained."""
+        """Train a probe like `template` into `folder`. A checkpoint already there is reused."""
         torch.manual_seed(self.seed)
-        probe = template.fresh()
+        probe, folder = template.fresh(), folder or self.work / name
         probe.attach(data, scores)
+        paths = []
+        for member in probe.members if isinstance(probe, LayerMix) else [probe]:
+            stem = f"layer_{member.sites[0].layer}" if len(member.sites) == 1 else "probe"
+            paths.append(folder / f"{stem}.ckpt")
+            if not self.ranks.gather(paths[-1].exists())[0]:
+                self._train(member, data, name if member is probe else f"{name}/{stem}", paths[-1])
+        self.ranks.wait()
         if isinstance(probe, LayerMix):
-            paths = [self._checkpoint(member, data, folder) for member in probe.members]
-            return LayerMix.from_checkpoints(paths)
-        return load_checkpoint(self._checkpoint(probe, data, folder))
+            return probe.load_members(paths)
+        return load_checkpoint(paths[0])
 
     def predict(self, probe: Probe, data: ActivationDataModule) -> Predictions:
         """Predict in float32 whatever the training precision, as a saved detector will."""
         predictions = Predictions()
-        placement = {key: self.options[key] for key in PLACEMENT if key in self.options}
-        trainer = Trainer(**QUIET | placement, callbacks=[predictions])
+        trainer = Trainer(**QUIET | placement(self.options), callbacks=[predictions])
         trainer.predict(probe, datamodule=data, return_predictions=False)
         return predictions
 
-    def _checkpoint(self, probe: Probe, data: ActivationDataModule, folder: Path) -> Path:
-        path = folder / (
-            "probe.ckpt" if probe.cross_layer else f"layer_{probe.sites[0].layer}.ckpt"
-        )
-        if self.ranks.is_first and not path.exists():
-            trainer = Trainer(**QUIET | copy.deepcopy(self.options), max_epochs=probe.epochs)
-            trainer.fit(probe, datamodule=data)
-            with atomically(path) as partial:
-                trainer.save_checkpoint(partial, weights_only=True)
-        self.ranks.wait()
-        return path
+    def _train(self, probe: Probe, data: ActivationDataModule, name: str, path: Path) -> None:
+        options = {"max_epochs": probe.epochs} | copy.deepcopy(self.options)
+        callbacks: list[Callback] = [
+            SeedEachEpoch(self.seed),
+            EpochProgress(name),
+            TrainingCurves(self.logger, name),
+        ]
+        plugins: list[Any] = [_AtomicCheckpoints()]
+        last = self.work / name / "last.ckpt"
+        if isinstance(probe, SolvedProbe):
+            if not self.ranks.is_first:
+                return
+            kept = {key: options[key] for key in FOR_SOLVED if key in options}
+            options = {"max_epochs": 1, **kept, **alone_on(self.ranks.device)}
+            plugins.append(LightningEnvironment())  # a cluster's would expect all its ranks
+        else:
+            options["enable_checkpointing"] = True
+            callbacks.append(
+                ModelCheckpoint(
+                    last.parent,
+                    last.stem,
+                    save_on_train_epoch_end=True,
+                    enable_version_counter=False,
+                )
+            )
+        options["callbacks"] = callbacks + _listed(options.get("callbacks"))
+        options["plugins"] = plugins + _listed(options.get("plugins"))
+
+        trainer = Trainer(**QUIET | options, default_root_dir=self.work.parent)
+        resumed = last if last.exists() else None
+        trainer.fit(probe, datamodule=data, ckpt_path=resumed, weights_only=True)
+        trainer.save_checkpoint(path, weights_only=True)
+
+
+def check_options(options: dict[str, Any]) -> None:
+    """Raise now what a Trainer would raise, or silently get wrong, after the slow work."""
+    if str(options.get("precision") or "32") not in ("32", "32-true", "16-mixed", "bf16-mixed"):
+        raise InputError("--trainer.precision must be 32, bf16-mixed or 16-mixed.")
+    for key in ("max_epochs", "max_steps", "limit_train_batches"):
+        if options.get(key) == 0:
+            raise InputError(f"--trainer.{key} 0 would leave the probe untrained. Raise it.")
+    strategy = options.get("strategy", "auto")
+    if isinstance(strategy, str) and strategy not in ("auto", "ddp") and "_find_" not in strategy:
+        raise InputError("--trainer.strategy must be auto, ddp or ddp_find_unused_parameters_true.")
+    try:
+        Trainer(**QUIET | copy.deepcopy(options) | {"enable_checkpointing": True})
+    except (ValueError, TypeError, RuntimeError, ImportError, MisconfigurationException) as error:
+        raise InputError(f"The --trainer options cannot be used: {error}") from error
+
+
+class _AtomicCheckpoints(TorchCheckpointIO):
+    """Lightning's writer copies from the system's temporary folder, so a kill can tear a file."""
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        with atomically(Path(path)) as partial, partial.open("wb") as file:
+            torch.save(checkpoint, file)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

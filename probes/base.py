@@ -82,10 +82,18 @@ class Probe(Configured, LightningModule):
         self.sites, self.width, self.origin = sites, width, origin
         self.build()
 
-    def setup(self, stage: str) -> None:
+    @property
+    def data(self) -> ActivationDataModule:
+        """The data module of the current Trainer."""
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(data, ActivationDataModule):
             raise InputError("A probe runs on an ActivationDataModule. Pass one to the Trainer.")
+        return data
+
+    def setup(self, stage: str) -> None:
+        data = self.data
+        if stage == "fit":
+            self.train()  # Lightning keeps the mode that it finds, and a loaded probe's is eval
         if not self.sites and stage == "fit":
             self.attach(data)
         elif not self.sites and not self.trainer.ckpt_path:

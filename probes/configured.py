@@ -83,3 +83,9 @@ def require_positive(**values: float) -> None:
     for name, value in values.items():
         if not 0 < value < np.inf:
             raise InputError(f"{name} must be a finite number above 0, not {value}.")
+
+
+def require_fraction(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value < 1:
+            raise InputError(f"{name} must be at least 0 and below 1, not {value}.")

@@ -13,6 +13,7 @@ from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.errors import InputError
+from layermix.datamodules.ranks import QUIET, alone_on
 from layermix.probes.base import Probe, load_checkpoint, rebuild
 from layermix.probes.configured import instantiate
 from layermix.probes.linear import L2LR, SolvedProbe
@@ -44,6 +45,9 @@ class LayerMix(SolvedProbe):
     @classmethod
     def from_checkpoints(cls, paths: Sequence[str | Path]) -> Self:
         """Combine trained probes, from one run or from several on the same model and format."""
+        return cls().load_members(paths)
+
+    def load_members(self, paths: Sequence[str | Path]) -> Self:
         members = [load_checkpoint(path) for path in paths]
         if not members:
             raise InputError("LayerMix needs at least one checkpoint.")
@@ -55,9 +59,8 @@ class LayerMix(SolvedProbe):
                         f"{path} and {paths[0]} differ in their {what}. Members must read the "
                         "same model in the same text format."
                     )
-        mix = cls()
-        mix._adopt(members)
-        return mix.eval()
+        self._adopt(members)
+        return self.eval()
 
     def choose_sites(self, data: ActivationDataModule, scores: LayerScores | None) -> list[Site]:
         return self.selector.select(scores or self.rank_layers(data))
@@ -76,17 +79,9 @@ class LayerMix(SolvedProbe):
 
     def solve(self, batch: Batch) -> None:
         """Give each member a fit of its own on this device."""
-        data, device = self.trainer.datamodule, self.device  # type: ignore[attr-defined]
+        data, device = self.data, self.device
         for member in self.members:
-            trainer = Trainer(
-                accelerator=device.type,
-                devices=[device.index] if device.type == "cuda" else 1,
-                max_epochs=member.epochs,
-                logger=False,
-                enable_checkpointing=False,
-                enable_model_summary=False,
-                enable_progress_bar=False,
-            )
+            trainer = Trainer(**QUIET | alone_on(device), max_epochs=member.epochs)
             trainer.fit(member, datamodule=data.subset(data.train_rows))
         self.members.to(device).eval()
 

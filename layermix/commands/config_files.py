@@ -11,6 +11,7 @@ from layermix.datamodules.errors import InputError, check_version
 from layermix.probes.configured import instantiate
 
 FORMAT_VERSION = 1
+YAML = (".yaml", ".yml")
 PROBE_FLAGS = ("--probe", "--probe.member")
 BUNDLED = Path(str(resources.files("layermix.configs")))
 
@@ -33,15 +34,24 @@ def expand(args: list[str]) -> list[str]:
         else:
             probe = _expand_probe(value)
             probes.append(f"{flag}={probe if isinstance(probe, str) else json.dumps(probe)}")
+            if flag == "--probe":
+                probes.append(f"--name={_name(value)}")
     return configs + sorted(probes, key=lambda arg: arg.index("=")) + rest
 
 
 def _read_config(name: str) -> dict[str, Any]:
     config = _read_yaml(name)
     check_version(config.get("format_version", FORMAT_VERSION), FORMAT_VERSION, name)
-    if "probe" in config:
-        config["probe"] = _expand_probe(config["probe"])
+    if isinstance(probe := config.get("probe"), str | dict):
+        if title := _name(probe if isinstance(probe, str) else probe.get("class_path", "")):
+            config.setdefault("name", title)
+        config["probe"] = _expand_probe(probe)
     return config
+
+
+def _name(probe: str) -> str:
+    """What to call the probe that a name, a file or an import path stands for."""
+    return Path(probe).stem if probe.endswith(YAML) else probe.rpartition(".")[2]
 
 
 def _expand_probe(value: Any) -> Any:
@@ -51,7 +61,7 @@ def _expand_probe(value: Any) -> Any:
         return {key: _expand_probe(item) if key in nested else item for key, item in value.items()}
     if not isinstance(value, str):
         return value
-    if value.endswith((".yaml", ".yml")):
+    if value.endswith(YAML):
         return _expand_probe(_read_yaml(value))
     if "." in value:  # an import path
         return value

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from layermix.commands.config_files import FORMAT_VERSION, expand
 from layermix.commands.options import new_parser, parse
+from layermix.dashboard import WandbSettings
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.examples import DataSettings
 from layermix.datamodules.folds import CrossValidation
@@ -36,16 +37,19 @@ def parse_job(command: str, description: str | None, args: list[str]) -> Job:
         raise InputError(f"--seed must lie between 0 and {2**32 - 1}.")
     _quieten_lightning()
 
-    # Only the Trainer options that were changed are kept, so a config outlives Lightning's defaults.
+    # Only the changed Trainer options are kept, so that a config outlives Lightning's defaults.
     defaults = parser.get_defaults().trainer
     changed = [key for key in vars(defaults) if given.trainer[key] != defaults[key]]
     config = yaml.safe_load(parser.dump(given, skip_unset=False))
     config["trainer"] = {key: config["trainer"][key] for key in changed}
+    kind = type(made.probe).__name__
     return Job(
         data=made.data,
         llm=made.llm,
         cv=made.cv,
+        name=kind if (made.name or kind).lower() == kind.lower() else made.name,
         probe=made.probe,
+        wandb=made.wandb,
         trainer={key: made.trainer[key] for key in changed},
         cache_dir=made.cache_dir,
         output=Path(made.output) if made.output else None,
@@ -71,6 +75,8 @@ def _parser(command: str, description: str | None) -> ArgumentParser:
     parser.add_argument(
         "--probe", type=Probe, help="A name from configs/probe/, a YAML file or an import path."
     )
+    parser.add_argument("--name", type=str | None, help="The probe's name in tables.")
+    parser.add_class_arguments(WandbSettings, "wandb")
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=RESERVED)
     parser.set_defaults({"trainer.devices": 1})
     return parser

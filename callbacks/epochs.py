@@ -1,0 +1,61 @@
+"""What happens at each epoch of a fit: its seed, its progress and its curves."""
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+from tqdm.auto import tqdm
+
+
+class SeedEachEpoch(Callback):
+    """Checkpoints hold no random state. With this, a resumed fit equals an uninterrupted one."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        entropy = np.random.SeedSequence([self.seed, trainer.current_epoch, trainer.global_rank])
+        torch.manual_seed(int(entropy.generate_state(1)[0]))
+
+
+class EpochProgress(Callback):
+    """One bar for a whole fit, shown only if it takes a while."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar = tqdm(
+            desc=f"Training {self.name}",
+            total=trainer.max_epochs,
+            initial=trainer.current_epoch,
+            unit="epoch",
+            delay=3,
+            mininterval=1,
+            disable=not trainer.is_global_zero,
+        )
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.update()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.close()
+
+
+class TrainingCurves(Callback):
+    """Logs each epoch's metrics under `name`, so that all the fits of a job share one W&B run."""
+
+    def __init__(self, logger: WandbLogger | None, name: str) -> None:
+        self.logger, self.name = logger, name
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.logger:
+            run, epoch = self.logger.experiment, f"{self.name}/epoch"
+            run.define_metric(epoch, hidden=True, summary="none")
+            run.define_metric(f"{self.name}/*", step_metric=epoch, summary="none")
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Reading the metrics syncs them, so ranks without a logger must do it too.
+        metrics = {"epoch": trainer.current_epoch, **trainer.callback_metrics}
+        if self.logger:
+            self.logger.log_metrics({f"{self.name}/{k}": float(v) for k, v in metrics.items()})

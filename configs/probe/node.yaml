@@ -1,0 +1,2 @@
+# A neural ODE over depth.
+class_path: layermix.probes.NODE

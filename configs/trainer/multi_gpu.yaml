@@ -1,0 +1,5 @@
+# Every GPU of this machine.
+trainer:
+  accelerator: gpu
+  devices: -1
+  precision: bf16-mixed
