@@ -1,5 +1,7 @@
 """What happens at each epoch of a fit: its seed, its progress and its curves."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -56,6 +58,6 @@ class TrainingCurves(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Reading the metrics syncs them, so ranks without a logger must do it too.
-        metrics = {"epoch": trainer.current_epoch, **trainer.callback_metrics}
+        metrics: dict[str, Any] = {"epoch": trainer.current_epoch, **trainer.callback_metrics}
         if self.logger:
             self.logger.log_metrics({f"{self.name}/{k}": float(v) for k, v in metrics.items()})

@@ -30,7 +30,7 @@ def placement(trainer: dict[str, Any]) -> dict[str, Any]:
 
 def launch(trainer: dict[str, Any]) -> Ranks:
     """Start or join the processes that the Trainer options ask for. Later Trainers reuse them."""
-    options = {"devices": 1} | placement(trainer)
+    options: dict[str, Any] = {"devices": 1} | placement(trainer)
     # Left to itself, Fabric takes one device a node for a single process.
     strategy = "ddp" if options.get("num_nodes", 1) > 1 else "auto"
     try:

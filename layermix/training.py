@@ -21,6 +21,7 @@ from layermix.devices import placement
 from layermix.probes import LayerMix, Probe, SolvedProbe, load_checkpoint
 from layermix.probes.selection import LayerScores
 
+CHECKPOINTING: dict[str, Any] = {"enable_checkpointing": True}
 # The Trainer options that mean something for a probe that is solved in one step.
 FOR_SOLVED = (
     "callbacks",
@@ -85,7 +86,7 @@ class Fitter:
         return predictions
 
     def _train(self, probe: Probe, data: ActivationDataModule, name: str, path: Path) -> None:
-        options = {"max_epochs": probe.epochs} | copy.deepcopy(self.options)
+        options: dict[str, Any] = {"max_epochs": probe.epochs} | copy.deepcopy(self.options)
         callbacks: list[Callback] = [
             SeedEachEpoch(self.seed),
             EpochProgress(name),
@@ -100,7 +101,7 @@ class Fitter:
             options = {"max_epochs": 1, **kept, **alone_on(self.ranks.device)}
             plugins.append(LightningEnvironment())  # a cluster's would expect all its ranks
         else:
-            options["enable_checkpointing"] = True
+            options |= CHECKPOINTING
             callbacks.append(
                 ModelCheckpoint(
                     last.parent,
@@ -129,7 +130,7 @@ def check_options(options: dict[str, Any]) -> None:
     if isinstance(strategy, str) and strategy not in ("auto", "ddp") and "_find_" not in strategy:
         raise InputError("--trainer.strategy must be auto, ddp or ddp_find_unused_parameters_true.")
     try:
-        Trainer(**QUIET | copy.deepcopy(options) | {"enable_checkpointing": True})
+        Trainer(**QUIET | copy.deepcopy(options) | CHECKPOINTING)
     except (ValueError, TypeError, RuntimeError, ImportError, MisconfigurationException) as error:
         raise InputError(f"The --trainer options cannot be used: {error}") from error
 

@@ -23,17 +23,15 @@ class Scaler(nn.Module):
     def fit(self, chunks: Iterable[Tensor]) -> None:
         """One pass over (chunk, site, width) pieces, merged by Chan's formula."""
         count, mean, squares = 0, torch.zeros_like(self.mean), torch.zeros_like(self.mean)
-        origin = None
         for chunk in chunks:
-            chunk = chunk.to(self.mean)
-            # Measured from the first row, a constant channel is exactly zero.
-            origin = chunk[0].clone() if origin is None else origin
-            chunk = chunk - origin
+            if not count:  # measured from the first row, a constant channel is exactly zero
+                self.mean.copy_(chunk[0])
+            chunk = chunk.to(self.mean.device).sub(self.mean).to(self.mean.dtype)
             chunk_mean, size = chunk.mean(dim=0), len(chunk)
             shift = chunk_mean - mean
             squares += chunk.sub_(chunk_mean).square_().sum(dim=0)
             squares += shift.square() * (count * size / (count + size))
             count += size
             mean += shift * (size / count)
-        self.mean.copy_(mean + origin)
+        self.mean += mean
         self.scale.copy_((squares / count).sqrt().where(squares > 0, 1))

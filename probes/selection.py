@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
@@ -52,44 +53,62 @@ def score_layers(
         progress: Show a progress bar.
     """
     ranks = ranks or Ranks()
-    device, counts = ranks.device, [int(folds.max()) + 1 for folds in partitions]
-    folds = torch.from_numpy(np.stack(partitions)).to(device)  # (partition, row)
-    tests = torch.stack([row == k for row, n in zip(folds, counts, strict=True) for k in range(n)])
-    trains = (folds >= 0).repeat_interleave(torch.tensor(counts, device=device), dim=0) & ~tests
-    # Only test rows are ranked: (problem, longest test fold), padded with -1.
-    tested = pad_sequence([test.nonzero()[:, 0] for test in tests], True, -1)
-    first_problem = torch.tensor([0, *np.cumsum(counts[:-1])], device=device)
-    judge = (first_problem[:, None] + folds.clamp_min(0)).long()  # the problem that tests a row
-    targets = torch.from_numpy(labels).to(device)
-
+    problems, mine = _Problems(labels, partitions, ranks.device), ranks.share(sites)
     # A CPU is fastest with one layer in its cache, a GPU with as many as fit.
-    together = 1
-    if device.type == "cuda":
-        layer_bytes = 4 * len(activations) * (3 * activations.width + 8 * len(tests))
-        together = max(1, min(torch.cuda.mem_get_info(device)[0] // 2, 2**33) // layer_bytes)
-    mine, results = ranks.share(sites), {}
+    together, on_gpu = 1, ranks.device.type == "cuda"
+    if on_gpu:
+        room = min(torch.cuda.mem_get_info(ranks.device)[0] // 2, 2**33)
+        floats = len(activations) * (3 * activations.width + 8 * problems.trains.shape[1])
+        together = max(1, room // (4 * floats))
+
+    areas: dict[Site, np.ndarray] = {}
+    logits: dict[Site, np.ndarray] = {}
     quiet = not (progress and ranks.is_first)
     for start in tqdm(range(0, len(mine), together), "Scoring layers", disable=quiet, delay=3):
         batch = mine[start : start + together]
-        hidden = activations.read(batch, pin=device.type == "cuda").to(device)
-        hidden = hidden.transpose(0, 1).contiguous()  # (site, row, width)
-        logits = fit_logistic(hidden, targets, trains.T, C).logits.mT  # (site, problem, row)
-        areas = auroc(
-            logits.take_along_dim(tested.clamp_min(0)[None], 2), targets[tested], tested >= 0
-        )
-        held_out = logits.take_along_dim(judge[None], 1).masked_fill(folds < 0, torch.nan)
-        results |= zip(
-            batch, zip(areas.cpu().numpy(), held_out.cpu().numpy(), strict=True), strict=True
-        )
-
-    for share in ranks.gather(results):
-        results |= share
-    all_areas, all_logits = (np.stack(part) for part in zip(*map(results.get, sites), strict=True))
-    by_partition = np.split(all_areas.astype(np.float64), np.cumsum(counts[:-1], dtype=int), axis=1)
+        hidden = activations.read(batch, pin=on_gpu).to(ranks.device).transpose(0, 1).contiguous()
+        for site, area, held_out in zip(batch, *problems.solve(hidden, C), strict=True):
+            areas[site], logits[site] = area, held_out
+    for their_areas, their_logits in ranks.gather((areas, logits)):
+        areas |= their_areas
+        logits |= their_logits
     return [
-        LayerScores(list(sites), areas, all_logits[:, index])
-        for index, areas in enumerate(by_partition)
+        LayerScores(
+            list(sites),
+            np.stack([areas[site][problems.partition == index] for site in sites]),
+            np.stack([logits[site][index] for site in sites]),
+        )
+        for index in range(len(partitions))
     ]
+
+
+class _Problems:
+    """One regression for each fold of each partition."""
+
+    def __init__(
+        self, labels: np.ndarray, partitions: Sequence[np.ndarray], device: torch.device
+    ) -> None:
+        counts = [folds.max() + 1 for folds in partitions]
+        self.partition = np.repeat(np.arange(len(counts)), counts)  # (problem,)
+        self.labels = torch.from_numpy(labels).to(device)
+        folds = torch.from_numpy(np.stack(partitions)).to(device)
+        first = torch.from_numpy(np.cumsum(counts) - counts).to(device)
+        # (partition, row): the problem that tests each row, or -1.
+        self.judge = torch.where(folds >= 0, first[:, None] + folds, -1)
+        judges = self.judge[self.partition]
+        tests = judges == torch.arange(len(judges), device=device)[:, None]
+        self.trains = ((judges >= 0) & ~tests).T
+        # (problem, most test rows), padded with -1: ranking all rows would cost five times more.
+        self.tested = pad_sequence([test.nonzero()[:, 0] for test in tests], True, -1)
+
+    def solve(self, hidden: Tensor, C: float) -> tuple[np.ndarray, np.ndarray]:
+        """(site, problem) AUROC and (site, partition, row) logits, from (site, row, width)."""
+        logits = fit_logistic(hidden, self.labels, self.trains, C).logits.mT
+        tested = logits.take_along_dim(self.tested.clamp_min(0)[None], dim=2)
+        areas = auroc(tested, self.labels[self.tested], self.tested >= 0)
+        held_out = logits.take_along_dim(self.judge.clamp_min(0)[None], dim=1)
+        held_out.masked_fill_(self.judge < 0, torch.nan)
+        return areas.cpu().double().numpy(), held_out.cpu().numpy()
 
 
 class Selector(Configured, ABC):

@@ -65,7 +65,7 @@ class _Standardised:
         # Raw second moments cancel in float32 when a channel is huge. A median centres it, and
         # unlike a mean it is not dragged off by an outlier that some problems never see.
         centre = _spread(hidden, 33).float().median(dim=-2, keepdim=True).values
-        self.x, self.centre = hidden - centre, centre.mT
+        self.x, self.centre = (hidden - centre).float(), centre.mT
         share = weights / weights.sum(dim=0)
         self.mean = self.x.mT @ share
         square = torch.zeros_like(self.mean)

@@ -80,13 +80,14 @@ class LanguageModel:
     def extractor(self) -> Extractor:
         settings = self.settings
         with self._loading():
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=self.dtype,
                 device_map=settings.device_map or {"": self.device},
                 output_loading_info=True,
                 **self._source,
             )
+        model, report = loaded
         # transformers fills a missing weight with noise and carries on.
         prefix = f"{model.base_model_prefix}."
         if missing := sorted(key for key in report["missing_keys"] if key.startswith(prefix)):

@@ -1,6 +1,7 @@
 """From a prompt and a response to token ids."""
 
 import logging
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -42,6 +43,7 @@ class TextEncoder:
     ) -> None:
         self.tokenizer, self.format = tokenizer, format
         self.template, self.max_length = template, max_length
+        self._chat_template = _undated(tokenizer.get_chat_template()) if format == "chat" else None
         # Keep the tokenizer's opening tokens, and never its closing ones: a row ends in its text.
         sample = tokenizer("a", return_special_tokens_mask=True)
         if all(sample["special_tokens_mask"]):
@@ -61,11 +63,12 @@ class TextEncoder:
             (leads[prompt] + gap if leads[prompt] else "") + response.strip()
             for prompt, response in zip(prompts, responses, strict=True)
         ]
-        rows = []
-        for prompt, ids in zip(prompts, self._tokenize(texts, prompts), strict=True):
+        rows: list[Tokens] = []
+        encoded = self._tokenize(texts, prompts)
+        for prompt, response, ids in zip(prompts, responses, encoded, strict=True):
             # A token that spans the boundary belongs to the response.
             start = shared_length(lead_ids[prompt], ids)
-            if start == len(ids):
+            if start == len(ids) or not response.strip():
                 raise InputError(
                     f"The response of row {len(rows)} (counted from 0) has no tokens. "
                     "Fill it in or remove the row."
@@ -93,7 +96,7 @@ class TextEncoder:
                     tokenize=False,
                     add_generation_prompt=True,
                     enable_thinking=False,
-                    strftime_now=TEMPLATE_DATE.strftime,
+                    chat_template=self._chat_template,
                 )
             leads.append(prompt)
         return leads
@@ -130,3 +133,8 @@ class TextEncoder:
             self.max_length,
         )
         return rows
+
+
+def _undated(chat_template: str) -> str:
+    call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: repr(TEMPLATE_DATE.strftime(match[2])), chat_template)

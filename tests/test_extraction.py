@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+
+from layermix.datamodules.activations import Site
+from layermix.llm.extractor import PACKABLE, Extractor, rows_of
+from layermix.llm.packing import lay_out, pack_trees
+from layermix.llm.tokens import Tokens
+from tests import tiny
+
+SITES = [Site(layer, pooling) for pooling in ("last", "mean") for layer in range(tiny.LAYERS)]
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4.0] * 4,
+    "original_max_position_embeddings": 16,
+}
+CASES = [(kind, {}) for kind in [*sorted(PACKABLE), "bloom", "mpt", "falcon"]] + [
+    ("llama", {"attention": "eager"}),
+    ("gpt2", {"attention": "eager", "max_position_embeddings": 32}),
+    ("mistral", {"sliding_window": 12}),
+    ("phi3", {"sliding_window": 12}),
+    ("gemma2", {"sliding_window": 12}),
+    ("gemma3_text", {"sliding_window": 12}),
+    ("qwen2", {"sliding_window": 12, "use_sliding_window": True, "max_window_layers": 1}),
+    ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}),
+    ("opt", {"word_embed_proj_dim": 16, "do_layer_norm_before": False}),
+]
+
+
+def branching_rows(seed, count=24, alphabet=50):
+    """Rows of 1 to 30 tokens that share prefixes, repeat, and contain one another."""
+    random, rows = np.random.default_rng(seed), []
+    while len(rows) < count:
+        stem = rows[random.integers(len(rows))].ids if rows and random.random() < 0.8 else []
+        stem = stem[: random.integers(len(stem) + 2)]
+        ids = np.concatenate([stem, random.integers(alphabet, size=random.integers(14))])[:30]
+        if len(ids):
+            rows.append(Tokens(ids.astype(np.int32), int(random.integers(len(ids)))))
+    return rows
+
+
+def extract(extractor, tokens, sites=SITES):
+    hidden = torch.full((len(tokens), len(sites), tiny.WIDTH), torch.nan)
+    for batch in extractor.plan(tokens, range(len(tokens))):
+        hidden[rows_of(batch)] = extractor.run(tokens, batch, sites).float().cpu()
+    return hidden
+
+
+def one_by_one(network, tokens):
+    states = [(tiny.plain_states(network, ids), start) for ids, start in tokens]
+    return torch.stack([torch.cat([s[:, -1], s[:, start:].mean(dim=1)]) for s, start in states])
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    CASES,
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
+)
+def test_extraction_equals_a_plain_pass(kind, changes):
+    network, tokens = tiny.model(kind, **changes), branching_rows(0)
+    extractor = Extractor(network, batch_tokens=200)
+    packs = [pack for batch in extractor.plan(tokens, range(len(tokens))) for pack in batch]
+    assert any(len(pack.rows) > 1 for pack in packs) == (kind in PACKABLE)
+    assert max(len(row.ids) for row in tokens) > 16
+    assert tiny.relative_error(extract(extractor, tokens), one_by_one(network, tokens)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
+@pytest.mark.parametrize("batch_tokens", [1, 27])
+@pytest.mark.parametrize("order", [(2, 5, 9), (9, 2, 5)])
+def test_padding_and_batch_size_change_nothing(kind, batch_tokens, order):
+    network = tiny.model(kind)
+    tokens = [Tokens(np.arange(length) + 10 * length, 0) for length in order]
+    found = extract(Extractor(network, packing=False, batch_tokens=batch_tokens), tokens)
+    assert tiny.relative_error(found, one_by_one(network, tokens)) < 1e-5
+
+
+def test_the_last_layer_has_not_passed_the_final_norm():
+    network, row = tiny.model(), Tokens(np.arange(7), 3)
+    torch.nn.init.constant_(network.model.norm.weight, 3)
+    found = extract(Extractor(network), [row])[0, 2]
+    normed = network.model(torch.arange(7)[None]).last_hidden_state[0, -1].detach()
+    assert tiny.relative_error(found, normed) > 0.1
+    assert tiny.relative_error(network.model.norm(found).detach(), normed) < 1e-5
+
+
+def test_the_pass_stops_at_the_deepest_layer_read():
+    network, tokens = tiny.model(), branching_rows(1)
+    expected = one_by_one(network, tokens)[:, [1]]
+    network.model.layers[2].register_forward_pre_hook(lambda *_: pytest.fail("ran too deep"))
+    assert tiny.relative_error(extract(Extractor(network), tokens, [Site(1)]), expected) < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_row_sees_exactly_its_own_tokens_in_its_pack(seed):
+    tokens, limit = branching_rows(seed, 40, alphabet=3), 10 + 3 * seed
+    packs = pack_trees(tokens, range(40), limit, attention_cost=0.01)
+    assert sorted(rows_of(packs)) == list(range(40))
+    assert all(pack.length <= limit or len(pack.rows) == 1 for pack in packs)
+    layout = lay_out(tokens, packs)
+    for row, response in zip(rows_of(packs), layout.responses, strict=True):
+        ids, start = tokens[row]
+        assert len(response) == len(ids) - start
+        for depth, slot in enumerate(response, start):
+            line, column = divmod(slot, layout.ids.shape[1])
+            seen = np.flatnonzero(layout.ends[line, : column + 1] > column)
+            assert layout.ids[line, seen].tolist() == ids[: depth + 1].tolist()
+            assert layout.depths[line, seen].tolist() == list(range(depth + 1))
+
+
+def test_with_free_attention_each_prefix_is_computed_once():
+    tokens = branching_rows(0, 60)
+    prefixes = {tuple(ids[: n + 1]) for ids, _ in tokens for n in range(len(ids))}
+    assert sum(pack.length for pack in pack_trees(tokens, range(60), 10**6, 0)) == len(prefixes)

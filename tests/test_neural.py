@@ -1,0 +1,185 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import StandardScaler
+from torch.nn import functional as F
+
+from layermix.datamodules import ActivationDataModule, batches
+from layermix.datamodules.activations import Site
+from layermix.probes import CLAP, L2LR, MLP, NODE, LayerMix
+from layermix.probes.clap import contrastive_loss
+from layermix.probes.scaler import Scaler
+from tests import tiny
+from tests.test_probes import bundled, fit, fit_predict, held_out_auroc, predict
+
+
+def placed(probe, layers=5, width=8):
+    torch.manual_seed(0)
+    probe.place([Site(layer) for layer in range(layers)], width, None)
+    return probe.eval()
+
+
+def xor(first, second, layers, rows=1200):
+    """The label is the product of two signs, each at its own (layer, channel)."""
+    random = np.random.default_rng(0)
+    hidden, signs = random.normal(size=(rows, layers, 4)), random.choice([-1, 1], (2, rows))
+    hidden[:, *first] += 3 * signs[0]
+    hidden[:, *second] += 3 * signs[1]
+    return hidden, (signs[0] == signs[1]).astype(int)
+
+
+@pytest.mark.parametrize("name", ["mlp", "saplma"])
+def test_an_mlp_solves_an_xor_that_l2lr_cannot(name):
+    data = xor((0, 0), (0, 1), layers=1)
+    assert held_out_auroc(bundled(name), *data) > 0.97
+    assert held_out_auroc(L2LR(), *data) < 0.6
+
+
+@pytest.mark.parametrize(
+    "probe", [CLAP(epochs=12, batch_size=32), NODE(lr=5e-3, batch_size=32)], ids=["clap", "node"]
+)
+def test_a_signal_that_exists_only_across_layers_is_found(probe):
+    data = xor((1, 0), (3, 1), layers=4)
+    assert held_out_auroc(probe, *data, train=600) > 0.9
+    assert held_out_auroc(LayerMix(MLP(epochs=5)), *data, train=600) < 0.6
+
+
+def test_clap_has_the_published_size():
+    assert sum(p.numel() for p in placed(CLAP(), width=50).parameters()) == 128 * 50 + 668_289
+
+
+def test_claps_shortcut_equals_torchs_encoder():
+    network, hidden = placed(CLAP()).network, torch.randn(3, 5, 8)
+    tokens = (
+        torch.cat([network.cls.expand(3, 1, -1), network.project(hidden)], 1) + network.sinusoids
+    )
+    for block in network.blocks:
+        tokens = torch.nn.TransformerEncoderLayer.forward(block, tokens)
+    assert torch.allclose(network.embed(hidden), F.normalize(tokens[:, 0]), atol=1e-5)
+
+
+def test_only_the_contrastive_loss_trains_claps_encoder(monkeypatch):
+    monkeypatch.setattr("layermix.probes.clap.contrastive_loss", lambda *_: 0)
+    probe = placed(CLAP())
+    probe.loss({"hidden": torch.randn(6, 5, 8), "labels": torch.arange(6) % 2}).backward()
+    trained = {name for name, p in probe.network.named_parameters() if p.grad is not None}
+    assert trained == {"classifier.weight", "classifier.bias"}
+
+
+def test_the_contrastive_loss_has_its_closed_form():
+    same = torch.ones(6, 4)
+    expected = 0.1 / 0.07 * math.log(5)
+    assert contrastive_loss(same, torch.arange(6) % 2, 0.1) == pytest.approx(expected)
+    assert contrastive_loss(same, torch.arange(6) // 5, 0.1) == pytest.approx(expected * 5 / 6)
+    assert contrastive_loss(same[:1], torch.ones(1), 0.1) == 0
+
+
+@pytest.mark.parametrize("positions", [False, True])
+def test_clap_knows_the_order_of_layers_only_by_positions(positions):
+    probe, hidden = placed(CLAP(positions=positions)), torch.randn(4, 5, 8)
+    assert torch.allclose(probe(hidden), probe(hidden.flip(1)), atol=1e-6) != positions
+
+
+def test_nodes_integration_agrees_with_an_adaptive_solver():
+    hidden = torch.randn(4, 5, 8, generator=torch.manual_seed(0))
+    exact, rk4, euler = (placed(NODE(method=m))(hidden) for m in ("dopri5", "rk4", "euler"))
+    assert (rk4 - exact).abs().max() < 2e-3 < (euler - exact).abs().max()
+
+
+class Watch(Callback):
+    def __init__(self):
+        self.auroc, self.trained, self.validated = [], [], []
+
+    def on_train_batch_start(self, trainer, probe, batch, index):
+        self.trained.append(batch)
+
+    def on_validation_batch_start(self, trainer, probe, batch, index):
+        self.validated.append(batch)
+
+    def on_train_epoch_end(self, trainer, probe):
+        self.auroc.append(float(trainer.callback_metrics["val_auroc"]))
+
+
+def test_the_best_epoch_is_kept_and_only_training_rows_choose_it():
+    data = ActivationDataModule(*tiny.planted(width=60, shift=1.0)).subset(np.arange(300))
+    probe, watch = MLP(lr=0.01, epochs=15, layer=3), Watch()
+    fit(probe, data, callbacks=[watch])
+    trained, validated = (
+        {int(row) for batch in part for row in batch["rows"]}
+        for part in (watch.trained, watch.validated)
+    )
+    assert trained | validated == set(range(300)) and not trained & validated
+    rows = np.array(sorted(validated))
+    kept = roc_auc_score(data.labels[rows], predict(probe, data.subset([], rows)))
+    assert kept == pytest.approx(max(watch.auroc)) and kept > watch.auroc[-1] + 0.005
+
+
+def test_validation_auroc_survives_huge_logits():
+    class Confident(MLP):
+        def forward(self, hidden):
+            return 100 + hidden.sum(dim=(1, 2)) + 0 * super().forward(hidden)
+
+    watch = Watch()
+    fit(
+        Confident(epochs=1, layer=3),
+        ActivationDataModule(*tiny.planted(shift=12)),
+        callbacks=[watch],
+    )
+    assert watch.auroc == [1.0]
+
+
+def test_a_batch_carries_its_rows_columns():
+    hidden, labels = tiny.planted()
+    extras = {"entropy": [str(row / 2) for row in range(400)], "domain": ["a", "b"] * 200}
+    watch = Watch()
+    fit(
+        MLP(epochs=1, layer=2),
+        ActivationDataModule(hidden, labels, np.arange(400) // 4, extras),
+        callbacks=[watch],
+    )
+    for batch in watch.trained:
+        rows = batch["rows"].numpy()
+        expected = {"hidden": hidden[rows, 2:3], "labels": labels[rows], "groups": rows // 4}
+        for name, column in (expected | {"entropy": rows / 2, "domain": rows % 2}).items():
+            assert np.array_equal(batch[name], column)
+
+
+def test_clap_draws_the_classes_equally():
+    watch = Watch()
+    fit(
+        CLAP(epochs=2),
+        ActivationDataModule(tiny.planted()[0], np.arange(400) < 40),
+        callbacks=[watch],
+    )
+    assert torch.cat([batch["labels"] for batch in watch.trained]).float().mean() == pytest.approx(
+        0.5, abs=0.07
+    )
+
+
+def test_streaming_trains_the_same_probe_as_a_resident_copy(monkeypatch):
+    data = ActivationDataModule(*tiny.planted())
+    resident = fit_predict(MLP(epochs=2), data)
+    monkeypatch.setattr(batches, "HOST_BYTES", 0)
+    assert np.array_equal(fit_predict(MLP(epochs=2), data), resident)
+
+
+def test_streamed_statistics_match_scikit_learn():
+    hidden = tiny.planted(layers=4)[0]
+    hidden[..., 0], hidden[..., 1] = 0.1, hidden[..., 1] + 1e5
+    scaler = Scaler(4, 12)
+    scaler.fit(torch.from_numpy(hidden).split(37))
+    expected = StandardScaler().fit(hidden.reshape(400, -1).astype(np.float64))
+    assert scaler.mean.flatten().numpy() == pytest.approx(expected.mean_, rel=1e-6, abs=1e-6)
+    assert scaler.scale.flatten().numpy() == pytest.approx(expected.scale_, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["l2lr", "mlp", "clap", "node"])
+def test_mixed_precision_finds_a_shift_beside_a_huge_channel(name):
+    hidden, labels = tiny.planted(rows=400, layers=2, signal=(0, 1), shift=4)
+    hidden += 1e4
+    options = {"precision": "bf16-mixed", "max_epochs": 4}
+    assert held_out_auroc(bundled(name), hidden, labels, train=200, **options) > 0.85

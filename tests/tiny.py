@@ -1,0 +1,151 @@
+"""Tiny random models, planted data, and the plain computations that tests compare with."""
+
+import csv
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from layermix.datamodules.named import bundled_facts
+
+ROOT = Path(__file__).resolve().parents[1]
+LAYERS, WIDTH, VOCABULARY = 3, 32, 600
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]\n{% endif %}"
+)
+
+
+def tokenizer(wrap="<s> $A", chat_template=None, size=VOCABULARY, **options):
+    """A byte-level BPE with no pad token."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    facts = bundled_facts().columns
+    core.train_from_iterator(facts["prompt"] + facts["response"], trainer)
+    core.post_processor = processors.TemplateProcessing(
+        wrap, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=chat_template,
+        **options,
+    )
+
+
+def model(kind="llama", seed=0, attention=None, **changes):
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": WIDTH,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "intermediate_size": 48,
+        "ffn_dim": 48,
+        "word_embed_proj_dim": WIDTH,
+        "moe_intermediate_size": 16,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "max_position_embeddings": 256,
+        # Large weights, so that a wrong mask or position is far outside any tolerance.
+        "initializer_range": 0.3,
+        "init_std": 0.3,
+        "pad_token_id": None,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    default = transformers.AutoConfig.for_model(kind)
+    known = {key: value for key, value in sizes.items() if hasattr(default, key)}
+    if kind == "falcon":
+        del known["head_dim"]
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **known | changes)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention
+    ).eval()
+
+
+def save(folder, network=None, **tokenizer_options):
+    (network or model()).save_pretrained(folder)
+    tokenizer(**tokenizer_options).save_pretrained(folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def plain_states(network, ids):
+    """(layer, token, width) raw block outputs of one row, alone, through the whole model."""
+    decoder = network.get_decoder()
+    last = next(getattr(decoder, n) for n in ("layers", "h", "blocks") if hasattr(decoder, n))[-1]
+    raw = []
+    with last.register_forward_hook(lambda _, __, out: raw.append(out)):
+        states = network(torch.tensor([list(ids)]).long(), output_hidden_states=True).hidden_states
+    final = raw[0][0] if isinstance(raw[0], tuple) else raw[0]
+    return torch.cat([*states[1:-1], final])
+
+
+def relative_error(found, expected):
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def planted(rows=400, layers=6, width=12, signal=(3,), shift=3.0, seed=0):
+    """Noise, with a mean shift of length `shift` at the `signal` layers."""
+    random = np.random.default_rng(seed)
+    labels = random.permutation(np.arange(rows) % 2)
+    hidden = random.normal(size=(rows, layers, width))
+    hidden[:, list(signal)] += labels[:, None, None] * shift / width**0.5
+    return hidden.astype(np.float32), labels
+
+
+def save_planted(path="planted.npz", **options):
+    hidden, labels = planted(**options)
+    np.savez(path, hidden=hidden, labels=labels)
+    return path
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def scores(run):
+    return np.array([float(row["score"]) for row in read_csv(Path(run) / "predictions.csv")])
+
+
+def results(run):
+    return json.loads((Path(run) / "results.json").read_text())
+
+
+def python(*args, **options):
+    """Run a new interpreter, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=300, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def train_py(*args, **options):
+    """The main job as a user launches it."""
+    return python(ROOT / "train.py", *args, **options)
+
+
+def documented(page, containing):
+    """The one Python example of a docs page that contains this text."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
+    (block,) = (block for block in blocks if containing in block)
+    return block
