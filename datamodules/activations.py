@@ -64,7 +64,7 @@ class Activations:
         sites: Sequence[Site],
         origin: Origin | None = None,
     ) -> None:
-        self.sites, self.origin = list(sites), origin
+        self.blocks, self.places, self.sites, self.origin = blocks, places, list(sites), origin
         self.width, self.dtype = blocks[0].hidden.shape[-1], blocks[0].hidden.dtype
         self._column = {site: column for column, site in enumerate(sites)}
         self._block = places[:, 0]
@@ -93,6 +93,13 @@ class Activations:
         require_finite(hidden, sites, range(len(hidden)), "Remove the row or extract it again.")
         places = np.stack([np.zeros(len(hidden), int), np.arange(len(hidden))], axis=1)
         return cls([Block(sites, hidden.transpose(0, 1))], places, sites)
+
+    def followed_by(self, other: "Activations") -> "Activations":
+        """These rows and then the other's, with nothing copied."""
+        if (other.sites, other.width, other.dtype) != (self.sites, self.width, self.dtype):
+            raise InputError("The datasets' activations differ in their layers, width or dtype.")
+        places = np.concatenate([self.places, np.add(other.places, (len(self.blocks), 0))])
+        return Activations([*self.blocks, *other.blocks], places, self.sites, self.origin)
 
     def __len__(self) -> int:
         return len(self._block)

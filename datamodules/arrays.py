@@ -4,10 +4,13 @@ from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
+import torch
+import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from layermix.datamodules.activations import raw_bytes
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.tables import Table
 
@@ -16,6 +19,12 @@ SUFFIXES = (".npz", ".safetensors")
 
 def holds_arrays(source: str | Path) -> bool:
     return Path(source).suffix.lower() in SUFFIXES
+
+
+def row_digests(hidden: Tensor | np.ndarray) -> list[bytes]:
+    """Equal for identical rows."""
+    rows = torch.as_tensor(hidden).contiguous().reshape(len(hidden), -1)
+    return [xxhash.xxh3_128_digest(raw_bytes(row)) for row in rows]
 
 
 def read_arrays(path: Path) -> tuple[Tensor | np.ndarray, Table]:
@@ -32,6 +41,8 @@ def read_arrays(path: Path) -> tuple[Tensor | np.ndarray, Table]:
             f"It holds: {', '.join(arrays)}."
         )
     hidden = arrays.pop("hidden")
+    if isinstance(hidden, np.ndarray) and hidden.dtype.kind != "f":
+        raise InputError(f"{path}: `hidden` must hold floats, but it is {hidden.dtype}.")
     rows = len(hidden)
     for name in arrays.keys() & {"labels", "groups"}:
         if arrays[name].shape not in ((rows,), (rows, 1)):

@@ -20,10 +20,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from layermix.datamodules.activations import Activations, Block, Origin, Site, raw_bytes
-from layermix.datamodules.files import atomically
+from layermix.datamodules.files import atomically, remove_abandoned
 
 FORMAT_VERSION = 1
 MANIFEST = "layermix-cache.json"
+ABANDONED_SECONDS = 3600  # no live run takes this long to write a shard
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +36,13 @@ def cache_root(cache_dir: str | Path | None = None) -> Path:
 
 
 class ActivationCache:
-    """The cached rows of one model in one dtype."""
+    """The cached rows of one model in one dtype: their states, or else one named `score` each."""
 
-    def __init__(self, root: Path, origin: Origin) -> None:
+    def __init__(self, root: Path, origin: Origin, score: str = "") -> None:
         self.origin = origin
         key = f"{FORMAT_VERSION} {origin.weights} {origin.dtype}"
-        self.folder = root / xxhash.xxh3_64_hexdigest(key.encode())
+        self._manifest = root / xxhash.xxh3_64_hexdigest(key.encode()) / MANIFEST
+        self.folder = self._manifest.parent / score
         self._verified: set[tuple[Path, Site]] = set()
 
     def missing(self, keys: Sequence[bytes], sites: Sequence[Site]) -> np.ndarray:
@@ -59,9 +61,10 @@ class ActivationCache:
 
     def write(self, keys: Sequence[bytes], sites: Sequence[Site], hidden: Tensor) -> None:
         """Store (site, row, width) `hidden` as one shard."""
-        if not (self.folder / MANIFEST).exists():
+        remove_abandoned(self.folder, ABANDONED_SECONDS)
+        if not self._manifest.exists():
             about = {"model": self.origin.model, "dtype": self.origin.dtype}
-            with atomically(self.folder / MANIFEST) as partial:
+            with atomically(self._manifest) as partial:
                 partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **about}))
         table = torch.frombuffer(bytearray().join(keys), dtype=torch.uint8).view(len(keys), -1)
         metadata = {
@@ -147,7 +150,7 @@ def list_entries(root: Path) -> list[CacheEntry]:
     for manifest in sorted(root.glob(f"*/{MANIFEST}")):
         about, folder = json.loads(manifest.read_text()), manifest.parent
         rows = sum(map(_count_rows, folder.glob("*.safetensors")))
-        size = sum(file.stat().st_size for file in folder.iterdir())
+        size = sum(file.stat().st_size for file in folder.rglob("*"))
         entries.append(CacheEntry(folder, about["model"], about["dtype"], rows, size))
     return entries
 

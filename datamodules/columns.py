@@ -4,13 +4,40 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from layermix.datamodules.conversations import as_prompt, clean, read_messages
 from layermix.datamodules.errors import InputError
-from layermix.datamodules.labels import LABEL_NAMES
+from layermix.datamodules.labels import FACTUAL, HALLUCINATED, LABEL_NAMES
 from layermix.datamodules.tables import Table, canonical
 
+MAX_CHARACTERS = 1_000_000
+ANSWERS = ("response", "answer", "completion", "output", "reply")
 USUAL_NAMES: dict[str, Collection[str]] = {
     "prompt": ("prompt", "question", "query", "instruction", "input"),
-    "response": ("response", "answer", "completion", "output", "reply"),
+    "response": (
+        *ANSWERS,
+        *(f"{who}_{what}" for who in ("model", "llm", "generated") for what in ANSWERS),
+    ),
+    "reference": (
+        "answer",
+        "answers",
+        "reference",
+        "references",
+        "reference_answer",
+        "correct_answer",
+        "correct_answers",
+        "right_answer",
+    ),
+    "messages": ("messages", "conversation", "conversations"),
+    "right": [
+        f"{kind}_{what}"
+        for kind in (*FACTUAL, "true")
+        for what in (*ANSWERS, "summary", "statement")
+    ],
+    "wrong": [
+        f"{kind}_{what}"
+        for kind in (*HALLUCINATED, "false")
+        for what in (*ANSWERS, "summary", "statement")
+    ],
     "text": ("text", "statement", "claim", "sentence"),
     "label": LABEL_NAMES,
     "group": ("group", "group_id"),
@@ -25,11 +52,17 @@ class TextColumns:
         text_column: A single text that is all response, used as typed.
         prompt_column: The question or context.
         response_column: The answer to judge.
+        messages_column: Chat messages that end with the answer to judge.
+        right_column: The right answer, where one line holds a pair.
+        wrong_column: The hallucinated answer of that pair.
     """
 
     text_column: str | None = None
     prompt_column: str | None = None
     response_column: str | None = None
+    messages_column: str | None = None
+    right_column: str | None = None
+    wrong_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.text_column and (self.prompt_column or self.response_column):
@@ -85,6 +118,10 @@ def read_texts(table: Table, named: TextColumns) -> Texts:
     if not named.text_column:
         prompt = find_column(table, "prompt", named.prompt_column)
         response = find_column(table, "response", named.response_column)
+    messages = None if named.text_column else find_column(table, "messages", named.messages_column)
+    if messages and (named.messages_column or not response):
+        return _read_conversations(table, messages)
+    prompt = prompt or messages
     response = response or find_column(table, "text", named.text_column)
     if response is None:
         raise missing_column(
@@ -98,11 +135,35 @@ def read_texts(table: Table, named: TextColumns) -> Texts:
         )
     if prompt is None or prompt == response:
         return Texts([""] * len(table), responses, {"text": response})
-    return Texts(text_cells(table, prompt), responses, {"prompt": prompt, "response": response})
+    return Texts(prompt_cells(table, prompt), responses, {"prompt": prompt, "response": response})
+
+
+def _read_conversations(table: Table, column: str) -> Texts:
+    texts = Texts([], [], {"messages": column})
+    for row, cell in enumerate(table.columns[column]):
+        messages = read_messages(cell, where := table.where(row))
+        if not messages or messages[-1]["role"] != "assistant" or not messages[-1]["content"]:
+            raise InputError(
+                f"{where}: the messages must end with the assistant's answer, not empty."
+            )
+        texts.responses.append(_bounded(messages.pop()["content"], table, row))
+        texts.prompts.append(_bounded(as_prompt(messages, where), table, row))
+    return texts
+
+
+def prompt_cells(table: Table, column: str) -> list[str]:
+    """As `text_cells`, but a column of chat messages is allowed."""
+    cells = table.columns[column]
+    if canonical(column) in USUAL_NAMES["messages"] or any(isinstance(c, list) for c in cells):
+        chats = [isinstance(c, list) or str(c).lstrip().startswith("[{") for c in cells]
+        if all(chats):
+            read = (as_prompt(read_messages(c, table.where(n)), "") for n, c in enumerate(cells))
+            return [_bounded(prompt, table, row) for row, prompt in enumerate(read)]
+    return text_cells(table, column)
 
 
 def text_cells(table: Table, column: str) -> list[str]:
-    """A column as stripped text, with one kind of line break. A missing cell is ""."""
+    """A column as clean text. A missing cell is ""."""
 
     def text(row: int, cell: Any) -> str:
         if isinstance(cell, list | dict | bytes):
@@ -112,7 +173,15 @@ def text_cells(table: Table, column: str) -> list[str]:
             )
         if cell is None or cell != cell:  # NaN is how pandas exports a missing cell
             return ""
-        # JSON can spell half of an emoji, which no tokenizer accepts.
-        return str(cell).replace("\r\n", "\n").strip().encode(errors="replace").decode()
+        return _bounded(clean(str(cell)), table, row)
 
     return [text(row, cell) for row, cell in enumerate(table.columns[column])]
+
+
+def _bounded(text: str, table: Table, row: int) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"{table.where(row)}: a text of {len(text):,} characters, where the limit is "
+            f"{MAX_CHARACTERS:,}. Shorten it or remove the row."
+        )
+    return text

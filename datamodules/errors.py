@@ -1,8 +1,21 @@
-"""The error that users are meant to read."""
+"""The errors that users are meant to read."""
+
+from collections.abc import Iterator
 
 
 class InputError(ValueError):
     """A fault in the user's data, settings or files. The message names the cause and the fix."""
+
+
+class NotApplicable(InputError):
+    """A method needs something that this data or model does not have."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, then each error that led to it."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def check_version(found: object, supported: int, what: str) -> None:

@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from layermix.datamodules import tables
-from layermix.datamodules.arrays import holds_arrays, read_arrays
+from layermix.datamodules.arrays import holds_arrays, read_arrays, row_digests
 from layermix.datamodules.columns import (
     TextColumns,
     describe_columns,
@@ -24,10 +24,12 @@ from layermix.datamodules.columns import (
     text_cells,
 )
 from layermix.datamodules.errors import InputError
-from layermix.datamodules.hub import read_hub
+from layermix.datamodules.hub import HUB_ID, read_hub
 from layermix.datamodules.labels import read_labels
 from layermix.datamodules.named import QUESTION_TEMPLATE, RECIPES, bundled_facts, recognise
-from layermix.datamodules.tables import Table, read_table
+from layermix.datamodules.pairs import split_pairs
+from layermix.datamodules.reading import read_table
+from layermix.datamodules.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class DataSettings(TextColumns):
 
     Args:
         source: `facts` (bundled), `truthfulqa`, `halueval_dialogue`, `faithdial`, a hub dataset,
-            a CSV, TSV, JSON, JSONL or Parquet file, or activations as .npz or .safetensors.
+            a CSV, TSV, JSON, JSONL, Parquet or XLSX file, or activations as .npz or .safetensors.
         limit: Use only the first N groups.
         label_column: The column of labels.
         hallucinated_label: The label value that means hallucinated.
@@ -62,6 +64,13 @@ class DataSettings(TextColumns):
         if self.limit is not None and self.limit < 1:
             raise InputError("--data.limit must be at least 1.")
 
+    @property
+    def title(self) -> str:
+        return Path(self.source).stem
+
+    def header_names(self) -> set[str]:
+        return super().header_names().union(*(recipe.columns for recipe in RECIPES.values()))
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -79,6 +88,12 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def identities(self) -> Sequence[Hashable]:
+        """Equal for identical rows."""
+        if self.hidden is not None:
+            return row_digests(self.hidden)
+        return list(zip(self.prompts, self.responses, strict=True))
 
     def first_groups(self, count: int) -> "Examples":
         rows = np.flatnonzero(number(self.groups) < count)
@@ -112,11 +127,11 @@ def load_examples(settings: DataSettings) -> Examples:
     return examples
 
 
-def load_table(settings: DataSettings) -> tuple[Table, str]:
-    """The source with one response a row, and its prompt template."""
+def load_table(settings: DataSettings) -> Table:
+    """The source as it stands."""
     source, path = settings.source, Path(settings.source).expanduser()
     is_file = path.is_file() or path.suffix.lower() in tables.SUFFIXES
-    on_hub = source in RECIPES or (not is_file and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", source))
+    on_hub = source in RECIPES or (not is_file and re.fullmatch(HUB_ID, source))
     if (settings.subset or settings.split) and not on_hub:
         raise InputError("--data.subset and --data.split apply to hub datasets only. Drop them.")
     if source in RECIPES:
@@ -125,8 +140,7 @@ def load_table(settings: DataSettings) -> tuple[Table, str]:
     elif source == "facts":
         table = bundled_facts()
     elif is_file:
-        headers = settings.header_names().union(*(recipe.columns for recipe in RECIPES.values()))
-        table = read_table(path, headers)
+        table = read_table(path, settings.header_names())
     elif on_hub and not path.is_dir():
         table = read_hub(source, settings.subset, settings.split)
     else:
@@ -134,7 +148,11 @@ def load_table(settings: DataSettings) -> tuple[Table, str]:
             f"--data.source {source} is not a file, a hub id (owner/name) or one of "
             f"facts, {', '.join(RECIPES)}."
         )
+    return table
 
+
+def one_response_a_row(table: Table, settings: DataSettings) -> tuple[Table, str]:
+    """Expand the paper's datasets and paired lines. Also returns the prompt template."""
     # A user who names a raw column as the response wants the table as it is.
     named = settings.response_column or settings.text_column
     recipe = recognise(table) if named in (None, "response") else None
@@ -142,11 +160,12 @@ def load_table(settings: DataSettings) -> tuple[Table, str]:
         raise InputError("--data.begin_tags applies to FaithDial only. Drop it.")
     if recipe:
         return recipe.build(table, settings.begin_tags), recipe.template
-    return table, QUESTION_TEMPLATE if source == "facts" else "{prompt}"
+    template = QUESTION_TEMPLATE if settings.source == "facts" else "{prompt}"
+    return split_pairs(table, settings) or table, template
 
 
 def _from_table(settings: DataSettings) -> Examples:
-    table, template = load_table(settings)
+    table, template = one_response_a_row(load_table(settings), settings)
     prompts, responses, used = read_texts(table, settings)
     label = find_column(table, "label", settings.label_column)
     if label is None:
@@ -163,8 +182,9 @@ def _from_table(settings: DataSettings) -> Examples:
     if group := find_column(table, "group", settings.group_column):
         groups, used["group"] = _group_cells(table, group), group
     else:
-        pairs = zip(prompts, responses, strict=True)
-        groups = list(map(str, number([prompt or response for prompt, response in pairs])))
+        # Without prompts, the two answers of a paired line are held together by that line.
+        keys = zip(prompts, table.places, strict=True)
+        groups = list(map(str, number([prompt or place for prompt, place in keys])))
     log.info("Columns: %s", describe_columns(used))
     return Examples(
         labels,
@@ -190,7 +210,7 @@ def _from_arrays(settings: DataSettings) -> Examples:
     labels = read_labels(table.columns[label], label, stated, table.where, table.where)
     groups = _group_cells(table, group) if group in table.columns else list(map(str, table.places))
     extras = {name: cells for name, cells in table.columns.items() if name not in (label, group)}
-    return Examples(labels, groups, extras, hidden=hidden)
+    return Examples(labels, _merge_groups(groups, row_digests(hidden)), extras, hidden=hidden)
 
 
 def _group_cells(table: Table, column: str) -> list[str]:

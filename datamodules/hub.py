@@ -4,7 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from layermix.datamodules.errors import InputError
-from layermix.datamodules.tables import Table, read_table
+from layermix.datamodules.reading import read_table
+from layermix.datamodules.tables import Table
+
+HUB_ID = r"[\w-][\w.-]*/[\w.-]+"
 
 # This repository loads through a script, which `datasets` refuses, so its raw files are read.
 FAITHDIAL = "McGill-NLP/FaithDial"

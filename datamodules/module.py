@@ -1,8 +1,8 @@
 """The LightningDataModule over cached activations."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,16 @@ from layermix.datamodules.batches import Batches
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.examples import number
 from layermix.datamodules.folds import CrossValidation
+
+DATASET = "__dataset"
+
+
+class Supply(NamedTuple):
+    """What the data offers a probe besides states. It is known before extraction."""
+
+    columns: Mapping[str, Tensor]
+    has_model: bool
+    has_others: bool
 
 
 class ActivationDataModule(LightningDataModule):
@@ -29,6 +39,8 @@ class ActivationDataModule(LightningDataModule):
         extras: Named (row,) columns. Numbers arrive as floats, anything else as category numbers.
         cv: How the training rows are split to choose layers and epochs.
         seed: Seeds the splits and the order of batches.
+        unembedding: Returns the model's (vocabulary, width) matrix, for probes that need it.
+        others: More datasets from the same model, for probes that learn from several.
     """
 
     def __init__(
@@ -39,11 +51,14 @@ class ActivationDataModule(LightningDataModule):
         extras: Mapping[str, Any] | None = None,
         cv: CrossValidation | None = None,
         seed: int = 0,
+        unembedding: Callable[[], Tensor] | None = None,
+        others: Sequence["ActivationDataModule"] = (),
     ) -> None:
         super().__init__()
         if not isinstance(activations, Activations):
             activations = Activations.from_array(activations)
         self.activations, self.cv, self.seed = activations, cv or CrossValidation(), seed
+        self.unembedding, self.others = unembedding, others
         self.train_rows = self.predict_rows = np.arange(len(activations))
         groups, extras = self.train_rows if groups is None else groups, extras or {}
         for name, column in [("labels", labels), ("groups", groups), *extras.items()]:
@@ -51,10 +66,27 @@ class ActivationDataModule(LightningDataModule):
                 raise InputError(f"There are {len(column)} {name} for {len(activations)} rows.")
         if np.ndim(labels) != 1 or not np.isin(labels, (0, 1)).all():
             raise InputError("Labels must be one a row: 1 for hallucinated, 0 for factual.")
-        self.labels = np.asarray(labels).astype(np.int64)
-        self.groups = number(np.asarray(groups).tolist())
-        self.columns = {name: _as_tensor(column) for name, column in extras.items()}
-        self.columns |= {"labels": torch.tensor(self.labels), "groups": torch.tensor(self.groups)}
+        self.columns = make_columns(labels, groups, extras)
+        self.labels, self.groups = self.columns["labels"].numpy(), self.columns["groups"].numpy()
+
+    @property
+    def supply(self) -> Supply:
+        return Supply(self.columns, self.unembedding is not None, bool(self.others))
+
+    def with_others(self) -> "ActivationDataModule":
+        """The same rows, and after them all rows of `others` as more training rows."""
+        if not self.others:
+            return self
+        parts, activations = [self, *self.others], self.activations
+        for other in self.others:
+            activations = activations.followed_by(other.activations)
+        dataset = np.repeat(np.arange(len(parts)), [len(part.labels) for part in parts])
+        labels = np.concatenate([part.labels for part in parts])
+        groups = np.concatenate([part.groups for part in parts]) * len(parts) + dataset
+        joined = ActivationDataModule(
+            activations, labels, groups, {DATASET: dataset}, self.cv, self.seed, self.unembedding
+        )
+        return joined.subset(np.r_[self.train_rows, np.flatnonzero(dataset)], self.predict_rows)
 
     def subset(self, train_rows: Any, predict_rows: Any = None) -> Self:
         """The same data, training on `train_rows` and predicting `predict_rows`, else the rest."""
@@ -123,6 +155,16 @@ class ActivationDataModule(LightningDataModule):
     @property
     def _probe(self) -> Any:
         return self._trainer.lightning_module
+
+
+def make_columns(labels: Any, groups: Any, extras: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The (row,) tensors that a batch draws on."""
+    return {name: _as_tensor(column) for name, column in extras.items()} | {
+        "labels": torch.from_numpy(np.asarray(labels).astype(np.int64)),
+        "groups": torch.from_numpy(
+            number(groups.tolist() if hasattr(groups, "tolist") else groups)
+        ),
+    }
 
 
 def _as_tensor(column: Any) -> Tensor:

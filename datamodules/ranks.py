@@ -1,11 +1,13 @@
 """This process's place among those that share a job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import distributed
+
+from layermix.datamodules.errors import InputError
 
 T = TypeVar("T")
 
@@ -47,6 +49,18 @@ class Ranks:
         if self.count > 1:
             distributed.all_gather_object(values, value)
         return values
+
+    def on_first(self, compute: Callable[[], T]) -> T:
+        """Compute on the first rank. All ranks get the result, or fail together."""
+        result, failure = None, None
+        try:
+            result = compute() if self.is_first else None
+        except Exception as error:
+            failure = error
+        result, failed = self.gather((result, failure is not None))[0]
+        if failed:
+            raise failure or InputError("The first rank failed.")
+        return cast(T, result)
 
     def wait(self) -> None:
         self.gather(None)

@@ -4,13 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from layermix.calibration import Target
     from layermix.datamodules.errors import InputError
     from layermix.datamodules.examples import DataSettings
     from layermix.detector import Detector
-    from layermix.llm.settings import LLMSettings
+    from layermix.llm.settings import LLMSettings, ModelSettings
     from layermix.preparation import load_data
 
-__all__ = ["DataSettings", "Detector", "InputError", "LLMSettings", "load_data"]
+__all__ = [
+    "DataSettings",
+    "Detector",
+    "InputError",
+    "LLMSettings",
+    "ModelSettings",
+    "Target",
+    "load_data",
+]
 
 # Imported on first use, so that `layermix --help` does not wait for torch.
 _MODULES = {
@@ -18,6 +27,8 @@ _MODULES = {
     "Detector": "detector",
     "InputError": "datamodules.errors",
     "LLMSettings": "llm.settings",
+    "ModelSettings": "llm.settings",
+    "Target": "calibration",
     "load_data": "preparation",
 }
 

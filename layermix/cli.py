@@ -5,10 +5,11 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from layermix.datamodules.errors import InputError
 
-COMMANDS = ("train", "extract", "score", "cache")
+COMMANDS = ("train", "compare", "study", "generate", "score", "adapt", "extract", "cache")
 HELP = """\
 usage: layermix [COMMAND] [OPTIONS]        (in a checkout: python train.py ...)
 
@@ -16,8 +17,12 @@ Train hallucination detectors on a language model's hidden states.
 
 commands:
   train      Cross-validate a probe and save a detector. This is the default.
-  extract    Fill the activation cache and stop.
+  compare    Evaluate many methods on the same folds.
+  study      Rerun one of the paper's analyses, or all of them.
+  generate   Have the model answer questions, and label its answers.
   score      Score a file with a detector.
+  adapt      Refit a detector for a new domain.
+  extract    Fill the activation cache and stop.
   cache      List or remove cached activations.
 
 common options of train:
@@ -45,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise InputError(f"{command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
         _show_notices()
         # As with `python train.py`, a probe class in the current folder can be imported.
-        sys.path.append(os.curdir)
+        sys.path.append(str(Path.cwd()))
         importlib.import_module(f"layermix.commands.{command}").main(args)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -8,13 +8,15 @@ import torch
 from layermix.controls import length_scores, tfidf_scores
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Site
-from layermix.datamodules.examples import Examples, number
 from layermix.datamodules.folds import CrossValidation
 from layermix.probes import Probe
+from layermix.probes.base import named_layers
 from layermix.probes.ensemble import mix_logits
-from layermix.probes.selection import LayerScores, score_layers
-from layermix.statistics import Metrics, measure
+from layermix.probes.selection import LayerScores, Rank, Ranking, score_layers
+from layermix.statistics import RESAMPLES, Measured, Metrics
 from layermix.training import Fitter
+
+SPREAD_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,9 @@ class Folds:
     inner: list[np.ndarray]
 
     @classmethod
-    def split(cls, examples: Examples, cv: CrossValidation, seed: int) -> "Folds":
-        labels, groups = examples.labels, number(examples.groups)
+    def split(
+        cls, labels: np.ndarray, groups: np.ndarray, cv: CrossValidation, seed: int
+    ) -> "Folds":
         return cls.around(cv.assign(labels, groups, cv.folds, seed), labels, groups, cv, seed)
 
     @classmethod
@@ -44,65 +47,87 @@ class Folds:
 
 @dataclass(frozen=True)
 class CrossValidated:
-    """What nested cross-validation found."""
+    """A probe's (row,) out-of-fold logits, and the sites that it read in each fold."""
 
     logits: np.ndarray
-    """(row,) the probe's, out of fold."""
     fold_sites: list[list[Site]]
-    curve: LayerScores
-    """L2-LR at each layer on the outer folds, by which the final probe chooses its layers."""
+    standardised: np.ndarray
+    """Each fold's logits in units of its own spread, if that was asked for."""
 
 
-def cross_validate(
-    probe: Probe, data: ActivationDataModule, folds: Folds, fitter: Fitter
-) -> CrossValidated:
-    """Choose layers and train on each fold's training rows alone, then predict its test rows."""
-    curve, *inner = score_layers(
-        data.activations,
-        data.labels,
-        [folds.outer, *folds.inner],
-        probe.candidates(data.activations.sites),
-        probe.C,
-        fitter.ranks,
-        progress=True,
-    )
-    logits, fold_sites = np.full(len(data.labels), np.nan), []
-    for fold, scores in enumerate(inner):
-        subset = data.subset(folds.outer != fold)
-        fitted = fitter.fit(probe, subset, scores, f"fold_{fold}")
-        predictions = fitter.predict(fitted, subset)
-        logits[predictions.rows] = predictions.logits
-        fold_sites.append(fitted.sites)
-    return CrossValidated(logits, fold_sites, curve)
+class Evaluation:
+    """One dataset on fixed folds. All probes share its layer scores."""
+
+    def __init__(
+        self, data: ActivationDataModule, fitter: Fitter, folds: Folds | None = None
+    ) -> None:
+        self.data, self.fitter = data, fitter
+        self.folds = folds or Folds.split(data.labels, data.groups, data.cv, data.seed)
+        partitions = [self.folds.outer, *self.folds.inner]
+        ranking = Ranking(data, lambda: partitions, fitter.ranks, progress=True)
+        self.rank_all: Rank = ranking.of(0)
+        self.rank_within: list[Rank] = [ranking.of(n) for n in range(1, len(partitions))]
+
+    def cross_validate(
+        self, probe: Probe, name: str = "", standardise: bool = False
+    ) -> CrossValidated:
+        """Choose layers and train on each fold's training rows alone, then predict its test rows."""
+        logits, standardised = np.full((2, len(self.data.labels)), np.nan)
+        fold_sites = []
+        for fold, rank in enumerate(self.rank_within):
+            subset = self.data.subset(self.folds.outer != fold)
+            fitted = self.fitter.fit(probe, subset, rank, f"{name}/fold_{fold}".lstrip("/"))
+            rows = subset.predict_rows
+            logits[rows] = self.fitter.predict(fitted, subset).logits
+            if not np.isfinite(logits[rows]).all():
+                raise FloatingPointError("The probe returned scores that are not finite.")
+            if standardise:
+                mean, deviation = self.spread(fitted, subset.train_rows)
+                standardised[rows] = (logits[rows] - mean) / deviation
+            fold_sites.append(fitted.sites)
+        return CrossValidated(logits, fold_sites, standardised)
+
+    def spread(self, fitted: Probe, rows: np.ndarray) -> tuple[float, float]:
+        """The mean and standard deviation of a probe's logits over its training `rows`."""
+        order = np.random.default_rng(self.data.seed).permutation(len(self.data.labels))
+        sample = np.sort(order[np.isin(order, rows)][:SPREAD_ROWS])
+        logits = self.fitter.predict(fitted, self.data.subset(rows, sample)).logits
+        return float(logits.mean()), max(float(logits.std()), 1e-9)
+
+    def measure(self, scores: dict[str, np.ndarray], resamples: int = RESAMPLES) -> Measured:
+        data = self.data
+        return Measured(scores, data.labels, data.groups, self.folds.outer, data.seed, resamples)
+
+    def text_controls(self, responses: list[str]) -> dict[str, np.ndarray]:
+        controls = {"length": length_scores, "tfidf": tfidf_scores} if responses else {}
+        return {
+            name: f(responses, self.data.labels, self.folds.outer) for name, f in controls.items()
+        }
+
+    def shuffle(self, site: Site, C: float, draw: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Labels shuffled within folds, so that each keeps both classes, and L2-LR's logits for them."""
+        data, outer = self.data, self.folds.outer
+        labels, random = data.labels.copy(), np.random.default_rng([data.seed, draw])
+        for fold in range(outer.max() + 1):
+            labels[outer == fold] = random.permutation(labels[outer == fold])
+        return labels, score_layers(data.activations, labels, [outer], [site], C)[0].logits[0]
+
+    def shuffled_control(self, site: Site, C: float) -> Metrics:
+        (labels, logits), data = self.shuffle(site, C), self.data
+        return Measured({"": logits}, labels, data.groups, self.folds.outer, data.seed).metrics[""]
 
 
 def baseline_sites(curve: LayerScores) -> dict[str, Site]:
     """The single layers to compare with. The oracle is chosen on the test folds: it peeks."""
+    named = named_layers(curve.sites)
     return {
         "oracle_layer": curve.best(1)[0],
-        "middle_layer": curve.sites[len(curve.sites) // 2],
-        "last_layer": curve.sites[-1],
+        "middle_layer": named["middle"],
+        "last_layer": named["last"],
     }
 
 
-def compare(
-    result: CrossValidated, C: float, examples: Examples, data: ActivationDataModule, folds: Folds
-) -> dict[str, Metrics]:
-    """Metrics of the probe, the layer baselines and the controls, all on the same folds."""
-    curve, labels, outer = result.curve, data.labels, folds.outer
+def baseline_scores(curve: LayerScores) -> dict[str, np.ndarray]:
     sites = baseline_sites(curve)
-    scores = {"probe": result.logits}
-    scores |= {name: curve.logits[curve.sites.index(site)] for name, site in sites.items()}
-    scores["all_layers"] = mix_logits(torch.from_numpy(curve.logits)).numpy()
-    if examples.responses:
-        scores["length"] = length_scores(examples.responses, labels, outer)
-        scores["tfidf"] = tfidf_scores(examples.responses, labels, outer)
-    metrics = measure(scores, labels, data.groups, outer, data.seed)
-
-    # Shuffled within folds, so that each keeps both classes.
-    shuffled, random = labels.copy(), np.random.default_rng(data.seed)
-    for fold in range(outer.max() + 1):
-        shuffled[outer == fold] = random.permutation(labels[outer == fold])
-    (noise,) = score_layers(data.activations, shuffled, [outer], [sites["oracle_layer"]], C)
-    control = {"shuffled_labels": noise.logits[0]}
-    return metrics | measure(control, shuffled, data.groups, outer, data.seed)
+    scores = {name: curve.logits[curve.sites.index(site)] for name, site in sites.items()}
+    return scores | {"all_layers": mix_logits(torch.from_numpy(curve.logits)).numpy()}

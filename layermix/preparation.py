@@ -1,9 +1,12 @@
 """From settings to a data module: read the rows, tokenise them, and extract what is not cached."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 
 import xxhash
+from torch import Tensor
 
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations, raw_bytes
@@ -11,9 +14,11 @@ from layermix.datamodules.cache import ActivationCache, cache_root
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.examples import DataSettings, Examples, load_examples
 from layermix.datamodules.folds import CrossValidation
+from layermix.datamodules.module import Supply, make_columns
 from layermix.datamodules.ranks import Ranks
 from layermix.devices import best_device
 from layermix.llm.caching import extract_cached
+from layermix.llm.head import unembedding
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import LLMSettings
 
@@ -39,6 +44,10 @@ class Preparation:
         self.tokens = self.model.encoder.encode(examples.prompts, examples.responses)
         self.sites, self.origin = self.model.sites, self.model.origin
 
+    def supply(self, has_others: bool) -> Supply:
+        columns = make_columns(self.examples.labels, self.examples.groups, self.examples.extras)
+        return Supply(columns, self.model is not None, has_others)
+
     def digest(self) -> str:
         """Changes with anything in the data or the model that could change a result."""
         examples = self.examples
@@ -51,18 +60,30 @@ class Preparation:
                 digest.update(raw_bytes(chunk))
         return digest.hexdigest()
 
-    def data(self, cv: CrossValidation | None = None, seed: int = 0) -> ActivationDataModule:
+    def data(
+        self,
+        cv: CrossValidation | None = None,
+        seed: int = 0,
+        others: Sequence[ActivationDataModule] = (),
+    ) -> ActivationDataModule:
         """The slow part: extract whatever the cache lacks."""
         examples = self.examples
         if self.model:
-            cache = ActivationCache(self.root, self.model.origin)
-            activations = extract_cached(self.model, self.tokens, cache, self.ranks)
+            stored = ActivationCache(self.root, self.model.origin)
+            activations = extract_cached(self.model, self.tokens, stored, self.ranks)
             self.model.unload()
         else:
             activations = self.imported
+        head = cache(self._unembedding) if self.model else None
         return ActivationDataModule(
-            activations, examples.labels, examples.groups, examples.extras, cv, seed
+            activations, examples.labels, examples.groups, examples.extras, cv, seed, head, others
         )
+
+    def _unembedding(self) -> Tensor:
+        assert self.model
+        matrix = unembedding(self.model.extractor)
+        self.model.unload()
+        return matrix
 
 
 def load_data(

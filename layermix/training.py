@@ -1,6 +1,8 @@
 """Fitting probes with Lightning Trainers, one checkpoint each."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,11 @@ from lightning.pytorch.loggers import WandbLogger
 from layermix.callbacks import EpochProgress, Predictions, SeedEachEpoch, TrainingCurves
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.errors import InputError
-from layermix.datamodules.files import atomically
+from layermix.datamodules.files import Journal, atomically
 from layermix.datamodules.ranks import QUIET, Ranks, alone_on
 from layermix.devices import placement
 from layermix.probes import LayerMix, Probe, SolvedProbe, load_checkpoint
-from layermix.probes.selection import LayerScores
+from layermix.probes.selection import Rank
 
 CHECKPOINTING: dict[str, Any] = {"enable_checkpointing": True}
 # The Trainer options that mean something for a probe that is solved in one step.
@@ -59,24 +61,38 @@ class Fitter:
         self,
         template: Probe,
         data: ActivationDataModule,
-        scores: LayerScores,
+        rank: Rank | None,
         name: str,
         folder: Path | None = None,
     ) -> Probe:
         """Train a probe like `template` into `folder`. A checkpoint already there is reused."""
         torch.manual_seed(self.seed)
         probe, folder = template.fresh(), folder or self.work / name
-        probe.attach(data, scores)
-        paths = []
-        for member in probe.members if isinstance(probe, LayerMix) else [probe]:
-            stem = f"layer_{member.sites[0].layer}" if len(member.sites) == 1 else "probe"
-            paths.append(folder / f"{stem}.ckpt")
-            if not self.ranks.gather(paths[-1].exists())[0]:
-                self._train(member, data, name if member is probe else f"{name}/{stem}", paths[-1])
+        probe.attach(data, rank)
+        members = list(probe.members) if isinstance(probe, LayerMix) else [probe]
+        paths = [folder / f"{stem}.ckpt" for stem in _stems(members)]
+        for member, path in zip(members, paths, strict=True):
+            if self.ranks.on_first(path.exists):
+                continue
+            own = data.with_others() if member.learns_from_others else data
+            title = name if member is probe else f"{name}/{path.stem}"
+            train = partial(self._train, member, own, title, path)
+            if isinstance(member, SolvedProbe):
+                self.ranks.on_first(train)
+            else:
+                train()
         self.ranks.wait()
         if isinstance(probe, LayerMix):
-            return probe.load_members(paths)
+            return probe.load_members(paths, probe.weights.tolist())
         return load_checkpoint(paths[0])
+
+    def recall(self, key: object, compute: Callable[[], Any]) -> Any:
+        """The JSON value that an earlier try of this run stored, else `compute` on every rank."""
+        journal = Journal(self.work / "journal")
+        if (value := self.ranks.on_first(partial(journal.get, key))) is None:
+            value = compute()
+            self.ranks.on_first(partial(journal.put, key, value))
+        return value
 
     def predict(self, probe: Probe, data: ActivationDataModule) -> Predictions:
         """Predict in float32 whatever the training precision, as a saved detector will."""
@@ -95,8 +111,6 @@ class Fitter:
         plugins: list[Any] = [_AtomicCheckpoints()]
         last = self.work / name / "last.ckpt"
         if isinstance(probe, SolvedProbe):
-            if not self.ranks.is_first:
-                return
             kept = {key: options[key] for key in FOR_SOLVED if key in options}
             options = {"max_epochs": 1, **kept, **alone_on(self.ranks.device)}
             plugins.append(LightningEnvironment())  # a cluster's would expect all its ranks
@@ -119,6 +133,16 @@ class Fitter:
         trainer.save_checkpoint(path, weights_only=True)
 
 
+def _stems(members: list[Probe]) -> list[str]:
+    """Distinct names for the checkpoints."""
+    stems = [f"layer_{member.sites[-1].layer}" for member in members]
+    if len(members) == 1 and len(members[0].sites) > 1:
+        return ["probe"]
+    return (
+        stems if len(set(stems)) == len(stems) else [f"{s}_member_{n}" for n, s in enumerate(stems)]
+    )
+
+
 def check_options(options: dict[str, Any]) -> None:
     """Raise now what a Trainer would raise, or silently get wrong, after the slow work."""
     if str(options.get("precision") or "32") not in ("32", "32-true", "16-mixed", "bf16-mixed"):
@@ -139,7 +163,7 @@ class _AtomicCheckpoints(TorchCheckpointIO):
     """Lightning's writer copies from the system's temporary folder, so a kill can tear a file."""
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        with atomically(Path(path)) as partial, partial.open("wb") as file:
+        with atomically(Path(path)) as temporary, temporary.open("wb") as file:
             torch.save(checkpoint, file)
 
 

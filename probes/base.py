@@ -3,7 +3,7 @@
 import pickle
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,12 +13,15 @@ from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin, Pooling, Site, require_sites
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.errors import InputError, check_version
+from layermix.datamodules.module import Supply
 from layermix.datamodules.ranks import Ranks
 from layermix.probes.configured import Configured, instantiate, plain
-from layermix.probes.selection import LayerScores, score_layers
+from layermix.probes.selection import Rank, Ranking
 
 FORMAT_VERSION = 1
 PAPER_C = 0.001
+
+Layer = int | Literal["first", "middle", "last"] | None
 
 
 class Probe(Configured, LightningModule):
@@ -28,22 +31,25 @@ class Probe(Configured, LightningModule):
     makes its layers. `Trainer.fit` does both if nobody has.
 
     Args:
-        layer: The decoder block to read, from 0. By default inner cross-validation chooses it.
+        layer: The decoder block to read: a number from 0, `first`, `middle` or `last`. By default
+            inner cross-validation chooses it.
         pooling: `last` is the last response token, `mean` the mean over the response.
     """
 
     cross_layer: ClassVar[bool] = False
-    """Whether it reads every layer instead of one."""
+    """Whether it reads several layers, by default all, instead of one."""
+    learns_from_others: ClassVar[bool] = False
+    """Whether the datasets of `--others` join its training rows."""
     epochs: int = 1
     """The default of `--trainer.max_epochs`."""
     batch_size: int | None = None
     """Rows per step and rank, or None for all training rows at once."""
     balanced: bool = False
     """Whether batches draw both classes equally often."""
-    C: float = PAPER_C
+    ranking_C: float = PAPER_C
     """The inverse penalty of the L2-LR that ranks layers for this probe."""
 
-    def __init__(self, layer: int | None = None, pooling: Pooling = "last") -> None:
+    def __init__(self, layer: Layer = None, pooling: Pooling = "last") -> None:
         super().__init__()
         self.hparams.update(self.init_args)
         self.layer, self.pooling = layer, pooling
@@ -55,28 +61,34 @@ class Probe(Configured, LightningModule):
         """Create parameters and buffers for `self.sites` and `self.width`."""
         raise NotImplementedError
 
+    def check(self, supply: Supply) -> None:
+        """Raise `NotApplicable` if the data lacks something that this probe needs."""
+
     def candidates(self, available: list[Site]) -> list[Site]:
         """Every layer under this probe's pooling. Raises if what the probe reads is not there."""
-        require_sites([Site(self.layer or 0, self.pooling)], available)
+        require_sites(
+            [Site(self.layer if isinstance(self.layer, int) else 0, self.pooling)], available
+        )
         return [site for site in available if site.pooling == self.pooling]
 
-    def choose_sites(self, data: ActivationDataModule, scores: LayerScores | None) -> list[Site]:
-        candidates = self.candidates(data.activations.sites)
+    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+        sites = self.candidates(data.activations.sites)
+        if isinstance(self.layer, str):
+            return [named_layers(sites)[self.layer]]
         if self.layer is not None:
             return [Site(self.layer, self.pooling)]
-        if self.cross_layer or len(candidates) == 1:
-            return candidates
-        return (scores or self.rank_layers(data)).best(1)
+        return sites if self.cross_layer or len(sites) == 1 else rank(sites, self.ranking_C).best(1)
 
-    def rank_layers(self, data: ActivationDataModule) -> LayerScores:
-        sites = self.candidates(data.activations.sites)
-        ranks = Ranks(self._trainer.strategy.root_device if self._trainer else self.device)
-        folds = [data.inner_folds()]
-        return score_layers(data.activations, data.labels, folds, sites, self.C, ranks)[0]
+    def attach(self, data: ActivationDataModule, rank: Rank | None = None) -> None:
+        """Settle the sites from the training rows, whose layers `rank` may have scored already."""
+        self.check(data.supply)
+        if rank is None:
+            ranks = Ranks(self._trainer.strategy.root_device if self._trainer else self.device)
+            rank = Ranking(data, lambda: [data.inner_folds()], ranks).of(0)
+        self.settle(data, rank)
 
-    def attach(self, data: ActivationDataModule, scores: LayerScores | None = None) -> None:
-        """Settle the sites from the training rows, whose layer `scores` may be at hand already."""
-        self.place(self.choose_sites(data, scores), data.activations.width, data.activations.origin)
+    def settle(self, data: ActivationDataModule, rank: Rank) -> None:
+        self.place(self.choose_sites(data, rank), data.activations.width, data.activations.origin)
 
     def place(self, sites: list[Site], width: int, origin: Origin | None) -> None:
         self.sites, self.width, self.origin = sites, width, origin
@@ -125,8 +137,17 @@ class Probe(Configured, LightningModule):
         description = checkpoint["layermix"]
         check_version(description["format_version"], FORMAT_VERSION, "The checkpoint")
         # A resumed fit keeps its layers, which the trainer may already have wrapped.
-        if description["sites"] != plain(self.sites):
+        if description != self.describe():
             self.restore(description)
+
+
+def named_layers(sites: list[Site]) -> dict[str, Site]:
+    return {"first": sites[0], "middle": sites[len(sites) // 2], "last": sites[-1]}
+
+
+def evenly_spaced(sites: list[Site], count: int) -> list[Site]:
+    """At most `count` of them, ending with the last."""
+    return sorted({sites[-1 - step * len(sites) // count] for step in range(count)})
 
 
 def rebuild(description: dict[str, Any], source: str | Path) -> Probe:

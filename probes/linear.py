@@ -1,4 +1,4 @@
-"""L2-regularised logistic regression, the paper's probe."""
+"""L2-regularised logistic regression, the paper's probe, and the probes built like it."""
 
 from typing import Any
 
@@ -8,16 +8,18 @@ from torch.nn import functional as F
 
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
-from layermix.probes.base import PAPER_C, Probe
+from layermix.probes.base import PAPER_C, Layer, Probe
 from layermix.probes.configured import require_positive
 from layermix.probes.scaler import Scaler
 from layermix.probes.solver import fit_logistic
+
+CHUNK_ROWS = 256
 
 
 class SolvedProbe(Probe):
     """A probe that is fitted in one step, from all its training rows, with no optimizer."""
 
-    def __init__(self, layer: int | None = None, pooling: Pooling = "last") -> None:
+    def __init__(self, layer: Layer = None, pooling: Pooling = "last") -> None:
         super().__init__(layer, pooling)
         self.automatic_optimization = False
 
@@ -25,12 +27,20 @@ class SolvedProbe(Probe):
         """Set the parameters from the training rows."""
         raise NotImplementedError
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        # Half precision would save nothing here, and would round scores into ties.
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.logits(hidden)
+
+    @torch.no_grad()
     def training_step(self, batch: Batch) -> None:
-        self.solve(batch)
-        with torch.no_grad():
-            loss = F.binary_cross_entropy_with_logits(
-                self(batch["hidden"]), batch["labels"].float()
-            )
+        with torch.autocast(self.device.type, enabled=False):
+            self.solve(batch)
+        logits = torch.cat([self(chunk) for chunk in batch["hidden"].split(CHUNK_ROWS)])
+        loss = F.binary_cross_entropy_with_logits(logits, batch["labels"].float())
         self.log("train_loss", loss, logger=False, batch_size=len(batch["labels"]))
         self.trainer.should_stop = True
 
@@ -41,37 +51,66 @@ class SolvedProbe(Probe):
         return []
 
 
-class L2LR(SolvedProbe):
-    """Standardisation and a linear layer, fitted to scikit-learn's objective (section 4).
+class Logistic(nn.Module):
+    """Standardisation and a linear layer, from (batch, feature) to (batch,) logits."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.scaler, self.linear = Scaler(features), nn.Linear(features, 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.linear(self.scaler(features)).squeeze(1)
+
+    @torch.no_grad()
+    def fit(self, features: Tensor, labels: Tensor, C: float) -> None:
+        fit = fit_logistic(features, labels, None, C)
+        self.scaler.mean.copy_(fit.mean[:, 0])
+        self.scaler.scale.copy_(fit.scale[:, 0])
+        self.linear.weight.copy_(fit.weight.T)
+        self.linear.bias.copy_(fit.bias[0])
+
+
+class FeatureProbe(SolvedProbe):
+    """Logistic regression on a feature map of the states. A subclass needs only `features`.
 
     Args:
-        C: The inverse strength of the penalty. The paper uses 0.001.
-        layer: The decoder block to read, from 0. By default inner cross-validation chooses it.
-        pooling: `last` is the last response token, `mean` the mean over the response.
+        C: The inverse strength of the L2 penalty. The paper uses 0.001 on whole layers.
     """
 
-    def __init__(
-        self, C: float = PAPER_C, layer: int | None = None, pooling: Pooling = "last"
-    ) -> None:
+    def __init__(self, C: float = PAPER_C, layer: Layer = None, pooling: Pooling = "last") -> None:
         super().__init__(layer, pooling)
         require_positive(C=C)
         self.C = C
 
+    def features(self, hidden: Tensor) -> Tensor:
+        """(batch, site, width) to (batch, feature)."""
+        return hidden.flatten(1)
+
+    def learn(self, hidden: Tensor, labels: Tensor) -> None:
+        """Fit the buffers that `features` uses, if it has any."""
+
     def build(self) -> None:
-        self.scaler = Scaler(len(self.sites), self.width)
-        self.linear = nn.Linear(len(self.sites) * self.width, 1)
+        self.head = Logistic(self.features(torch.ones(1, len(self.sites), self.width)).shape[1])
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        # Half precision would save nothing here, and would round scores into ties.
-        with torch.autocast(hidden.device.type, enabled=False):
-            return self.linear(self.scaler(hidden).flatten(1)).squeeze(1)
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.features(hidden))
 
-    @torch.no_grad()
     def solve(self, batch: Batch) -> None:
-        labels = batch["labels"]
-        everything = torch.ones(len(labels), 1, dtype=torch.bool)
-        fit = fit_logistic(batch["hidden"].flatten(1), labels, everything, self.C)
-        self.scaler.mean.copy_(fit.mean.view_as(self.scaler.mean))
-        self.scaler.scale.copy_(fit.scale.view_as(self.scaler.scale))
-        self.linear.weight.copy_(fit.weight.T)
-        self.linear.bias.copy_(fit.bias[0])
+        self.learn(batch["hidden"], batch["labels"])
+        features = torch.cat([self.features(chunk) for chunk in batch["hidden"].split(CHUNK_ROWS)])
+        self.head.fit(features, batch["labels"], self.C)
+
+
+class L2LR(FeatureProbe):
+    """Standardisation and a linear layer, fitted to scikit-learn's objective (section 4)."""
+
+    def __init__(self, C: float = PAPER_C, layer: Layer = None, pooling: Pooling = "last") -> None:
+        super().__init__(C, layer, pooling)
+        self.ranking_C = C
+
+
+class Unregularized(FeatureProbe):
+    """Logistic regression with a vanishing penalty: with none, separable rows have no optimum."""
+
+    def __init__(self, layer: Layer = None, pooling: Pooling = "last") -> None:
+        super().__init__(1e4, layer, pooling)

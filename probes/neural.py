@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import binary_auroc, binary_average_
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.errors import InputError
-from layermix.probes.base import Probe
+from layermix.probes.base import Layer, Probe
 from layermix.probes.configured import require_fraction, require_positive
 from layermix.probes.metrics import unit_ranks
 from layermix.probes.scaler import Scaler
@@ -28,8 +28,6 @@ class NeuralProbe(Probe):
         weight_decay: AdamW's decay, which spares biases.
         batch_size: Rows per step on each rank.
         epochs: How long to train, unless `--trainer.max_epochs` says otherwise.
-        layer: The decoder block to read, from 0. By default inner cross-validation chooses it.
-        pooling: `last` is the last response token, `mean` the mean over the response.
     """
 
     best_by: ClassVar[str] = "val_auroc"
@@ -41,7 +39,7 @@ class NeuralProbe(Probe):
         weight_decay: float = 0.0,
         batch_size: int = 128,
         epochs: int = 20,
-        layer: int | None = None,
+        layer: Layer = None,
         pooling: Pooling = "last",
     ) -> None:
         super().__init__(layer, pooling)
@@ -138,7 +136,7 @@ class MLP(NeuralProbe):
         weight_decay: float = 0.01,
         batch_size: int = 128,
         epochs: int = 20,
-        layer: int | None = None,
+        layer: Layer = None,
         pooling: Pooling = "last",
     ) -> None:
         super().__init__(lr, weight_decay, batch_size, epochs, layer, pooling)

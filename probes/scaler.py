@@ -1,21 +1,29 @@
 """Standardisation as a module, so that it is saved with the probe."""
 
 from collections.abc import Iterable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 
 class Scaler(nn.Module):
-    """Centres and scales each channel of each site, in float32."""
+    """Centres and scales each channel of a row of this shape, in float32."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, sites: int, width: int) -> None:
+    def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(sites, width))
-        self.register_buffer("scale", torch.ones(sites, width))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    @classmethod
+    def of(cls, rows: Tensor) -> Self:
+        """Fitted to `rows`, on their device."""
+        scaler = cls(*rows.shape[1:]).to(rows.device)
+        scaler.fit(rows.split(256))
+        return scaler
 
     def forward(self, hidden: Tensor) -> Tensor:
         return (hidden - self.mean).div_(self.scale).to(self.mean.dtype)

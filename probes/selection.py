@@ -1,8 +1,7 @@
-"""Scoring layers by cross-validation, and choosing among them (stages 1 and 2 of Algorithm 1)."""
+"""Scoring layers by cross-validation (stage 1 of Algorithm 1)."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
+from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations, Site
 from layermix.datamodules.ranks import Ranks
-from layermix.probes.configured import Configured, require_positive
 from layermix.probes.metrics import auroc
 from layermix.probes.solver import fit_logistic
 
@@ -32,6 +31,55 @@ class LayerScores(NamedTuple):
         return [self.sites[index] for index in sorted(ranked[:count])]
 
 
+class Rank(Protocol):
+    """Scores sites on the training rows of one fit, as `score_layers` does."""
+
+    def __call__(self, sites: Sequence[Site], C: float, updates: bool = False) -> LayerScores: ...
+
+
+class Ranking:
+    """Layer scores under several partitions: solved together on first use, and then remembered."""
+
+    def __init__(
+        self,
+        data: ActivationDataModule,
+        partitions: Callable[[], Sequence[np.ndarray]],
+        ranks: Ranks | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.data, self.partitions, self.ranks, self.progress = data, partitions, ranks, progress
+        self._solved: dict[object, list[LayerScores]] = {}
+
+    def of(self, partition: int) -> Rank:
+        def rank(sites: Sequence[Site], C: float, updates: bool = False) -> LayerScores:
+            data, key = self.data, (tuple(sites), C, updates)
+            if key not in self._solved:
+                self._solved[key] = score_layers(
+                    data.activations,
+                    data.labels,
+                    self.partitions(),
+                    sites,
+                    C,
+                    self.ranks,
+                    self.progress,
+                    updates,
+                )
+            return self._solved[key][partition]
+
+        return rank
+
+
+def update_sites(layer: int, available: Sequence[Site]) -> list[Site]:
+    """A block's input under every pooling, then its output."""
+    return sorted(site for site in available if site.layer in (layer - 1, layer))
+
+
+def block_update(hidden: Tensor) -> Tensor:
+    """(batch, feature) what a block adds, from the (batch, site, width) of its `update_sites`."""
+    before, after = hidden.flatten(1).chunk(2, dim=1)
+    return after.float() - before
+
+
 def score_layers(
     activations: Activations,
     labels: np.ndarray,
@@ -40,6 +88,7 @@ def score_layers(
     C: float,
     ranks: Ranks | None = None,
     progress: bool = False,
+    updates: bool = False,
 ) -> list[LayerScores]:
     """Cross-validate under several partitions, with one batched solve per site for all of them.
 
@@ -51,6 +100,7 @@ def score_layers(
         C: The inverse penalty.
         ranks: The sites are dealt out among these.
         progress: Show a progress bar.
+        updates: Fit on what each site's block adds, all poolings side by side, and not on its state.
     """
     ranks = ranks or Ranks()
     problems, mine = _Problems(labels, partitions, ranks.device), ranks.share(sites)
@@ -58,7 +108,9 @@ def score_layers(
     together, on_gpu = 1, ranks.device.type == "cuda"
     if on_gpu:
         room = min(torch.cuda.mem_get_info(ranks.device)[0] // 2, 2**33)
-        floats = len(activations) * (3 * activations.width + 8 * problems.trains.shape[1])
+        floats = len(activations) * (
+            (6 if updates else 3) * activations.width + 8 * problems.trains.shape[1]
+        )
         together = max(1, room // (4 * floats))
 
     areas: dict[Site, np.ndarray] = {}
@@ -66,7 +118,15 @@ def score_layers(
     quiet = not (progress and ranks.is_first)
     for start in tqdm(range(0, len(mine), together), "Scoring layers", disable=quiet, delay=3):
         batch = mine[start : start + together]
-        hidden = activations.read(batch, pin=on_gpu).to(ranks.device).transpose(0, 1).contiguous()
+        if updates:
+            reads = (update_sites(site.layer, activations.sites) for site in batch)
+            hidden = torch.stack(
+                [block_update(activations.read(r).to(ranks.device)) for r in reads]
+            )
+        else:
+            hidden = (
+                activations.read(batch, pin=on_gpu).to(ranks.device).transpose(0, 1).contiguous()
+            )
         for site, area, held_out in zip(batch, *problems.solve(hidden, C), strict=True):
             areas[site], logits[site] = area, held_out
     for their_areas, their_logits in ranks.gather((areas, logits)):
@@ -109,26 +169,3 @@ class _Problems:
         held_out = logits.take_along_dim(self.judge.clamp_min(0)[None], dim=1)
         held_out.masked_fill_(self.judge < 0, torch.nan)
         return areas.cpu().double().numpy(), held_out.cpu().numpy()
-
-
-class Selector(Configured, ABC):
-    """Chooses an ensemble's sites. It is shown scores from the training rows only."""
-
-    @abstractmethod
-    def select(self, scores: LayerScores) -> list[Site]: ...
-
-
-class TopK(Selector):
-    """The `k` sites with the best cross-validated AUROC, or all if there are fewer.
-
-    Args:
-        k: How many to keep. The paper keeps 5.
-    """
-
-    def __init__(self, k: int = 5) -> None:
-        super().__init__()
-        require_positive(k=k)
-        self.k = k
-
-    def select(self, scores: LayerScores) -> list[Site]:
-        return scores.best(self.k)

@@ -35,15 +35,19 @@ class Solution(NamedTuple):
     logits: Tensor  # (..., row, problem), for masked-out rows too
 
 
-def fit_logistic(hidden: Tensor, labels: Tensor, masks: Tensor, C: float | Tensor) -> Solution:
+def fit_logistic(
+    hidden: Tensor, labels: Tensor, masks: Tensor | None, C: float | Tensor
+) -> Solution:
     """Fit one regression per mask.
 
     Args:
         hidden: (..., row, width), in any float type.
         labels: (row,) 0 or 1.
         masks: (row, problem), True for a problem's training rows, which hold both classes.
+            None is one problem on all rows.
         C: The inverse penalty, one for all or (problem,).
     """
+    masks = torch.ones(len(labels), 1, dtype=torch.bool) if masks is None else masks
     count = masks.shape[1]
     # BLAS is up to ten times faster on whole blocks of columns, so spare ones repeat a problem.
     padded = count if count == 1 else count + -count % 16

@@ -11,7 +11,8 @@ import transformers
 from layermix import DataSettings, InputError, LLMSettings, load_data
 from layermix.datamodules.activations import Activations, Block, Site
 from layermix.llm import caching
-from layermix.llm.extractor import Extractor, rows_of
+from layermix.llm.extractor import Extractor
+from layermix.llm.packing import rows_of
 from tests import tiny
 
 

@@ -99,9 +99,9 @@ def test_every_panel_has_its_data_and_none_has_the_users_text(text_run):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_with_no_key_and_an_empty_home_a_run_ends_offline(terminal, tmp_path):
-    environment = {k: v for k, v in os.environ.items() if k != "WANDB_MODE"} | {
-        "HOME": str(tmp_path)
-    }
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("WANDB_MODE", "WANDB_SERVICE")
+    } | {"HOME": str(tmp_path)}
     ends = pty.openpty() if terminal else os.pipe()[::-1]
     source = tiny.save_planted()
     tiny.train_py("--data.source", source, *FEW, "--output", "run", env=environment, stdin=ends[1])

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from layermix.datamodules.activations import Site
-from layermix.llm.extractor import PACKABLE, Extractor, rows_of
-from layermix.llm.packing import lay_out, pack_trees
+from layermix.llm.extractor import PACKABLE, Extractor
+from layermix.llm.packing import lay_out, pack_trees, rows_of
 from layermix.llm.tokens import Tokens
 from tests import tiny
 

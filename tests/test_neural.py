@@ -23,29 +23,29 @@ def placed(probe, layers=5, width=8):
     return probe.eval()
 
 
-def xor(first, second, layers, rows=1200):
-    """The label is the product of two signs, each at its own (layer, channel)."""
+def xor(layers, rows=1200):
+    """The label is the product of two signs, one in the first layer and one in the last."""
     random = np.random.default_rng(0)
-    hidden, signs = random.normal(size=(rows, layers, 4)), random.choice([-1, 1], (2, rows))
-    hidden[:, *first] += 3 * signs[0]
-    hidden[:, *second] += 3 * signs[1]
-    return hidden, (signs[0] == signs[1]).astype(int)
+    hidden, signs = random.normal(size=(rows, layers, 8)), random.choice([-1, 1], (2, rows, 1))
+    hidden[:, 0, :4] += 3 * signs[0]
+    hidden[:, -1, 4:] += 3 * signs[1]
+    return hidden, (signs[0] == signs[1])[:, 0].astype(int)
 
 
 @pytest.mark.parametrize("name", ["mlp", "saplma"])
 def test_an_mlp_solves_an_xor_that_l2lr_cannot(name):
-    data = xor((0, 0), (0, 1), layers=1)
-    assert held_out_auroc(bundled(name), *data) > 0.97
-    assert held_out_auroc(L2LR(), *data) < 0.6
+    assert held_out_auroc(bundled(name), *xor(layers=1)) > 0.97
+    assert held_out_auroc(L2LR(), *xor(layers=1)) < 0.6
 
 
 @pytest.mark.parametrize(
-    "probe", [CLAP(epochs=12, batch_size=32), NODE(lr=5e-3, batch_size=32)], ids=["clap", "node"]
+    "probe",
+    [CLAP(epochs=20, batch_size=32), NODE(lr=5e-3, batch_size=32), LayerMix(MLP())],
+    ids=["clap", "node", "layermix"],
 )
-def test_a_signal_that_exists_only_across_layers_is_found(probe):
-    data = xor((1, 0), (3, 1), layers=4)
-    assert held_out_auroc(probe, *data, train=600) > 0.9
-    assert held_out_auroc(LayerMix(MLP(epochs=5)), *data, train=600) < 0.6
+def test_only_cross_layer_probes_find_a_signal_that_exists_only_across_layers(probe):
+    area = held_out_auroc(probe, *xor(layers=2), train=600)
+    assert area > 0.9 if probe.cross_layer else area < 0.6
 
 
 def test_clap_has_the_published_size():

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from layermix.datamodules.errors import InputError, check_version
+from layermix.probes import Probe
 from layermix.probes.configured import instantiate
 
 FORMAT_VERSION = 1
@@ -65,14 +66,21 @@ def _expand_probe(value: Any) -> Any:
         return _expand_probe(_read_yaml(value))
     if "." in value:  # an import path
         return value
-    names = sorted(path.stem for path in BUNDLED.glob("probe/*.yaml"))
-    if value.lower() not in names:
-        raise InputError(
-            f"There is no probe named {value!r}. Choose from {', '.join(names)}, or give the "
-            "import path of your own class."
-        )
     # With every argument spelled out, nothing is inherited from the probe that it replaces.
-    return instantiate(_read_yaml(str(BUNDLED / "probe" / f"{value.lower()}.yaml"))).spec()
+    return bundled_probe(value).spec()
+
+
+def probe_names() -> list[str]:
+    return sorted(path.stem for path in BUNDLED.glob("probe/*.yaml"))
+
+
+def bundled_probe(name: str) -> Probe:
+    if name.lower() not in probe_names():
+        raise InputError(
+            f"There is no probe named {name!r}. Choose from {', '.join(probe_names())}, or give the "
+            "import path of your own class. Methods that need no training run in `layermix compare`."
+        )
+    return instantiate(_read_yaml(str(BUNDLED / "probe" / f"{name.lower()}.yaml")))
 
 
 def _read_yaml(name: str) -> dict[str, Any]:

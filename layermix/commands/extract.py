@@ -1,8 +1,18 @@
 """Fill the activation cache and stop. Takes the options of `train`."""
 
-from layermix.commands.job import parse_job
-from layermix.job import extract
+from layermix.commands.job import DEFAULTS, add_probe, job_parser, parse_job
+from layermix.datamodules.errors import InputError
+from layermix.datamodules.examples import load_examples
+from layermix.devices import launch
+from layermix.preparation import Preparation
 
 
 def main(args: list[str]) -> None:
-    extract(parse_job("extract", __doc__, args))
+    add_probe(parser := job_parser("extract", __doc__))
+    job, _ = parse_job(parser, [DEFAULTS, *args])
+    datasets = [load_examples(data) for data in [job.data, *job.others]]
+    if any(examples.hidden is not None for examples in datasets):
+        raise InputError("The source holds activations already. Train on it directly.")
+    ranks = launch(job.trainer)
+    for examples in datasets:
+        Preparation(examples, job.llm, job.cache_dir, ranks).data()

@@ -4,7 +4,7 @@ from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
-from layermix.datamodules.errors import InputError
+from layermix.datamodules.errors import InputError, causes
 
 
 def new_parser(command: str, description: str | None) -> ArgumentParser:
@@ -16,13 +16,11 @@ def new_parser(command: str, description: str | None) -> ArgumentParser:
     )
 
 
-def parse(parser: ArgumentParser, args: list[str]) -> tuple[Namespace, Any]:
+def parse(parser: ArgumentParser, args: list[str] | dict[str, Any]) -> tuple[Namespace, Any]:
     """The options as given, and the same with their classes instantiated."""
     try:
-        given = parser.parse_args(args)
+        given = parser.parse_args(args) if isinstance(args, list) else parser.parse_object(args)
         return given, parser.instantiate(given)
     except (ArgumentError, ValueError, TypeError) as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, InputError):
-            cause = cause.__cause__ or cause.__context__
-        raise cause or InputError(f"{error}\n`{parser.prog} --help` lists the options.") from None
+        ours = next((cause for cause in causes(error) if isinstance(cause, InputError)), None)
+        raise ours or InputError(f"{error}\n`{parser.prog} --help` lists the options.") from None

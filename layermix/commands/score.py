@@ -1,49 +1,43 @@
-"""Score each row of a file with a detector, and write the file again with a `score` column."""
+"""Score each row of a file, and write the file again with `score` and `flagged` columns."""
 
-import logging
 from pathlib import Path
 
+from layermix.calibration import Target
 from layermix.commands.options import new_parser, parse
-from layermix.datamodules.arrays import holds_arrays, read_arrays
-from layermix.datamodules.columns import TextColumns, describe_columns, read_texts
+from layermix.datamodules.columns import TextColumns
 from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import DataSettings, load_table
-from layermix.datamodules.tables import join_columns, require_format, write_table
+from layermix.datamodules.examples import DataSettings
+from layermix.datamodules.tables import require_format
+from layermix.jobs.score import Input, score_file
 from layermix.llm.settings import ModelSettings
-
-log = logging.getLogger(__name__)
 
 
 def main(args: list[str]) -> None:
     parser = new_parser("score", __doc__)
-    parser.add_argument("--detector", type=str, required=True, help="A run's `detector` folder.")
+    parser.add_argument("--detector", type=str, required=True, help="A folder or a hub id.")
     parser.add_argument("--input", type=str, required=True, help="A table, or activations.")
     parser.add_argument("--output", type=str, required=True, help="The table to write.")
     parser.add_argument("--device", type=str | None, help="Default: the fastest.")
     parser.add_class_arguments(TextColumns, "data")
     parser.add_class_arguments(ModelSettings, "llm")
+    parser.add_class_arguments(Target, "threshold")
     _, options = parse(parser, args)
 
-    source, output = Path(options.input).expanduser(), Path(options.output).expanduser()
+    path, output = Path(options.input).expanduser(), Path(options.output).expanduser()
     require_format(output)
-    if not source.is_file():
-        raise InputError(f"{source} is not a file. Check --input.")
-    if output.is_dir() or (output.exists() and output.samefile(source)):
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Check --input.")
+    if output.is_dir() or (output.exists() and output.samefile(path)):
         raise InputError(f"--output {output} is a folder or the input itself. Name another file.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if holds_arrays(source):
-        hidden, table = read_arrays(source)
-    else:
-        table, _ = load_table(DataSettings(source=str(source), **vars(options.data)))
-        texts = read_texts(table, options.data)
+    source = Input(DataSettings(source=str(path), **vars(options.data)))
 
     from layermix.detector import Detector  # slow to import, so a bad file is reported first
 
     detector = Detector.load(options.detector, options.device, options.llm)
-    if holds_arrays(source):
-        scores = detector.score_hidden(hidden)
+    detector.target = options.threshold or detector.target
+    score_file(detector, source, output)
+    print(f"Scored {source.rows} rows into {output}")
+    if detector.calibration:
+        print(f"Rows above {detector.threshold:.3f} are flagged, for {detector.target}")
     else:
-        log.info("Columns: %s", describe_columns(texts.columns))
-        scores = detector.score(texts.prompts, texts.responses, progress=True)
-    write_table(output, join_columns(table.columns, {"score": scores.tolist()}))
-    print(f"Scored {len(scores)} rows into {output}")
+        print("The detector is not calibrated, so the scores are raw and no row is flagged")

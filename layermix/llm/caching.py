@@ -3,20 +3,20 @@
 import logging
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from layermix.datamodules.activations import Activations
+from layermix.datamodules.activations import Activations, Site
 from layermix.datamodules.cache import ActivationCache
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.files import format_bytes
 from layermix.datamodules.ranks import Ranks
-from layermix.llm.extractor import Extractor, rows_of
+from layermix.llm.extractor import Extractor
 from layermix.llm.model import LanguageModel
-from layermix.llm.packing import Pack
+from layermix.llm.packing import Pack, rows_of
 from layermix.llm.tokens import Tokens
 
 # A shard closes at either limit, which bounds both the memory held and the work that a crash loses.
@@ -31,31 +31,47 @@ def extract_cached(
 ) -> Activations:
     """Every row's states at every site. The weights load only if some row is not cached."""
     keys, sites = [row.key() for row in tokens], model.sites
-    # One rank decides, because the others would see the shards that faster ones have written.
-    missing = ranks.gather(cache.missing(keys, sites) if ranks.is_first else None)[0]
-    assert missing is not None
+    missing = find_missing(cache, keys, sites, ranks)
     if not missing.any():
         log.info("All %d rows are cached in %s", len(keys), cache.folder)
         return cache.open(keys, sites)
 
-    distinct = sorted({key: row for row, key in reversed(list(enumerate(keys)))}.values())
+    distinct = distinct_rows(keys)
     _announce(model, int(missing[distinct].sum()), cache)
-    batches = ranks.share(_plan(model.extractor, tokens, distinct, missing))
-    held: list[Tensor] = []
-    held_keys: list[bytes] = []
-    opened = time.monotonic()
-    for count, (rows, hidden) in enumerate(model.run(tokens, batches, sites, ranks.is_first), 1):
-        held.append(hidden.transpose(0, 1))
-        held_keys += [keys[row] for row in rows]
-        is_full = sum(part.nbytes for part in held) >= SHARD_BYTES
-        if is_full or time.monotonic() - opened > SHARD_SECONDS or count == len(batches):
-            cache.write(held_keys, sites, torch.cat(held, dim=1).contiguous())
-            held, held_keys, opened = [], [], time.monotonic()
+    batches = ranks.share(plan_missing(model.extractor, tokens, distinct, missing))
+    for rows, hidden in in_shards(model.run(tokens, batches, sites, ranks.is_first)):
+        cache.write([keys[row] for row in rows], sites, hidden)
     ranks.wait()
     return cache.open(keys, sites)
 
 
-def _plan(
+def find_missing(
+    cache: ActivationCache, keys: Sequence[bytes], sites: Sequence[Site], ranks: Ranks
+) -> np.ndarray:
+    # One rank decides, because the others would see the shards that faster ones have written.
+    return ranks.on_first(lambda: cache.missing(keys, sites))
+
+
+def distinct_rows(keys: Sequence[bytes]) -> list[int]:
+    return sorted({key: row for row, key in reversed(list(enumerate(keys)))}.values())
+
+
+def in_shards(results: Iterable[tuple[list[int], Tensor]]) -> Iterator[tuple[list[int], Tensor]]:
+    """Join batches of (row, site, width) into shards of (site, row, width)."""
+    rows: list[int] = []
+    held: list[Tensor] = []
+    opened = time.monotonic()
+    for batch, hidden in results:
+        rows += batch
+        held.append(hidden.transpose(0, 1))
+        if len(rows) * hidden[0].nbytes >= SHARD_BYTES or time.monotonic() - opened > SHARD_SECONDS:
+            yield rows, torch.cat(held, dim=1).contiguous()
+            rows, held, opened = [], [], time.monotonic()
+    if held:
+        yield rows, torch.cat(held, dim=1).contiguous()
+
+
+def plan_missing(
     extractor: Extractor, tokens: Sequence[Tokens], rows: list[int], missing: np.ndarray
 ) -> list[list[Pack]]:
     """Batches for the missing rows.

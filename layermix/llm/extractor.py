@@ -1,7 +1,7 @@
 """Running the decoder over packed rows and pooling each block's output."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,15 @@ from torch.nn import functional as F
 
 from layermix.datamodules.activations import Site, require_finite
 from layermix.datamodules.errors import InputError
-from layermix.llm.packing import Layout, Pack, batch_packs, lay_out, pack_singly, pack_trees
+from layermix.llm.packing import (
+    Layout,
+    Pack,
+    batch_packs,
+    lay_out,
+    pack_singly,
+    pack_trees,
+    rows_of,
+)
 from layermix.llm.tokens import Tokens
 
 # The families in which tests show that a tree mask equals the plain pass. ALiBi and recurrent
@@ -46,12 +54,12 @@ class _DeepEnough(Exception):
 
 
 class Extractor:
-    """Computes pooled hidden states with a loaded causal model, without its output head."""
+    """Runs a loaded causal model's decoder, without its output head."""
 
     def __init__(
         self, model: Any, *, packing: bool = True, batch_tokens: int | None = None
     ) -> None:
-        self.decoder = model.get_decoder()
+        self.model, self.decoder = model, model.get_decoder()
         self.config = model.config.get_text_config()
         self.blocks = _find_blocks(self.decoder, self.config.num_hidden_layers)
         self.device = model.get_input_embeddings().weight.device
@@ -65,8 +73,11 @@ class Extractor:
             and self.config._attn_implementation in ("sdpa", "eager")
         )
 
-    def plan(self, tokens: Sequence[Tokens], rows: Sequence[int]) -> list[list[Pack]]:
-        """Arrange `rows` into batches. The plan depends on their tokens, not on their order."""
+    def plan(self, tokens: Sequence[Tokens], *families: Sequence[int]) -> list[list[Pack]]:
+        """Arrange rows into batches. Rows of different `families` share no tokens.
+
+        The plan depends on the rows' tokens, not on their order.
+        """
         # A tree mask replaces the sliding window, so longer rows take the plain path. LongRoPE
         # rescales a whole batch once one row passes its limit, so those rows go apart.
         window = getattr(self.config, "sliding_window", None) or np.inf
@@ -76,18 +87,20 @@ class Extractor:
             rescaled = rope["original_max_position_embeddings"]
         longest = min(window, rescaled) if self.packing else 0
 
-        short = [row for row in rows if len(tokens[row].ids) <= longest]
-        long = [row for row in rows if len(tokens[row].ids) > longest]
-        limit = min(MAX_PACK_TOKENS, getattr(self.config, "max_position_embeddings", np.inf))
+        limit = int(min(MAX_PACK_TOKENS, getattr(self.config, "max_position_embeddings", np.inf)))
         # Attention costs 4·width operations a token pair, and the rest of a block 24·width² a
         # token at about twice the throughput.
-        packs = pack_trees(tokens, short, int(limit), 1 / (3 * self.config.hidden_size))
+        attention_cost, packs = 1 / (3 * self.config.hidden_size), []
+        for rows in families:
+            short = [row for row in rows if len(tokens[row].ids) <= longest]
+            packs += pack_trees(tokens, short, limit, attention_cost)
+            packs += pack_singly(tokens, [row for row in rows if len(tokens[row].ids) > longest])
 
         def kind(pack: Pack) -> tuple[bool, bool]:
             is_tree = len(pack.rows) > 1
             return is_tree, not is_tree and pack.length > rescaled
 
-        return list(batch_packs(packs + pack_singly(tokens, long), self.batch_tokens, kind))
+        return list(batch_packs(packs, self.batch_tokens, kind))
 
     @torch.inference_mode()
     def run(self, tokens: Sequence[Tokens], batch: Sequence[Pack], sites: Sequence[Site]) -> Tensor:
@@ -105,11 +118,8 @@ class Extractor:
         pooled: dict[Site, Tensor] = {}
         deepest = max(site.layer for site in sites)
 
-        def pool(layer: int, block: nn.Module, inputs: Any, output: Any) -> None:
-            hidden = output if isinstance(output, Tensor) else output[0]
-            if hidden.ndim == 4:  # Gemma 3n runs several streams; one goes on to the output
-                hidden = hidden[self.config.altup_active_idx]
-            hidden = hidden.flatten(0, 1).to(self.device)
+        def pool(layer: int, hidden: Tensor) -> None:
+            hidden = hidden.flatten(0, 1)
             if Site(layer, "last") in sites:
                 pooled[Site(layer, "last")] = hidden.index_select(0, last)
             if Site(layer, "mean") in sites:
@@ -117,22 +127,39 @@ class Extractor:
             if layer == deepest:
                 raise _DeepEnough
 
-        is_tree = any(len(pack.rows) > 1 for pack in batch)
-        with ExitStack() as hooks, suppress(_DeepEnough):
-            for layer in {site.layer for site in sites}:
-                hooks.enter_context(self.blocks[layer].register_forward_hook(partial(pool, layer)))
-            # Padding on the right needs no mask: a causal model never looks at it.
-            self.decoder(
-                input_ids=torch.from_numpy(layout.ids).to(self.device),
-                use_cache=False,
-                **(self._tree_inputs(layout) if is_tree else {}),
-            )
+        with self.watching({site.layer for site in sites}, pool), suppress(_DeepEnough):
+            self.decode(layout)
         hidden = torch.stack([pooled[site].to(self.dtype) for site in sites], dim=1)
         fix = "float16 overflows at 65,504: use --llm.dtype bfloat16 or float32."
         if self.dtype != torch.float16:
             fix = "Check the model's weights."
         require_finite(hidden, sites, rows_of(batch), fix)
         return hidden
+
+    def decode(self, layout: Layout) -> Tensor:
+        """(pack × token, width) states after the final norm."""
+        # Padding on the right needs no mask: a causal model never looks at it.
+        output = self.decoder(
+            input_ids=torch.from_numpy(layout.ids).to(self.device),
+            use_cache=False,
+            **(self._tree_inputs(layout) if layout.is_tree else {}),
+        )
+        return output.last_hidden_state.flatten(0, 1).to(self.device)
+
+    @contextmanager
+    def watching(self, layers: Iterable[int], see: Callable[[int, Tensor], None]) -> Iterator[None]:
+        """Show `see` each of these layers' numbers and raw (batch, token, width) outputs."""
+
+        def hook(layer: int, block: nn.Module, inputs: Any, output: Any) -> None:
+            hidden = output if isinstance(output, Tensor) else output[0]
+            if hidden.ndim == 4:  # Gemma 3n runs several streams; one goes on to the output
+                hidden = hidden[self.config.altup_active_idx]
+            see(layer, hidden.to(self.device))
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(self.blocks[layer].register_forward_hook(partial(hook, layer)))
+            yield
 
     def _tree_inputs(self, layout: Layout) -> dict[str, Tensor]:
         ends = torch.from_numpy(layout.ends).to(self.device)
@@ -143,10 +170,6 @@ class Extractor:
         mask.masked_fill_(~sees, torch.finfo(self.dtype).min)
         positions = torch.from_numpy(layout.depths).to(self.device)
         return {"attention_mask": mask[:, None], "position_ids": positions}
-
-
-def rows_of(batch: Sequence[Pack]) -> list[int]:
-    return [row for pack in batch for row in pack.rows]
 
 
 def _find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:

@@ -1,25 +1,39 @@
 """A causal language model whose weights load only when a forward pass is needed."""
 
 import gc
-from collections.abc import Iterator, Sequence
+import logging
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.cache import cache_root
 from layermix.datamodules.errors import InputError
-from layermix.llm.extractor import Extractor, rows_of
-from layermix.llm.packing import Pack
+from layermix.llm.extractor import Extractor
+from layermix.llm.packing import Pack, halve, rows_of, size_of
 from layermix.llm.settings import LLMSettings
 from layermix.llm.tokens import TextEncoder, Tokens
-from layermix.llm.weights import resolve_revision, weights_digest
+from layermix.llm.weights import (
+    explain_failure,
+    holds_weights,
+    resolve_revision,
+    weight_files,
+    weights_digest,
+)
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class LanguageModel:
@@ -40,6 +54,7 @@ class LanguageModel:
         cache_dir: str | Path | None = None,
     ) -> None:
         self.settings, self.device = settings, device
+        self._room = float("inf")  # the most tokens that may fit in memory
         folder = Path(settings.name).expanduser()
         self.name = str(folder.resolve()) if folder.is_dir() else settings.name
         with self._loading():
@@ -48,7 +63,9 @@ class LanguageModel:
                 "revision": commit,
                 "trust_remote_code": settings.trust_remote_code,
             }
-            config = transformers.AutoConfig.from_pretrained(self.name, **self._source)
+            self.config = config = transformers.AutoConfig.from_pretrained(
+                self.name, **self._source
+            )
             _require_causal(self.name, config)
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._source)
             text_config = config.get_text_config()
@@ -94,6 +111,14 @@ class LanguageModel:
             raise InputError(f"{self.name} lacks the weight {missing[0]}. Save or fetch it again.")
         return Extractor(model, packing=settings.packing, batch_tokens=settings.batch_tokens)
 
+    def adopt(self, model: Any) -> None:
+        """Use a model that is already loaded, in place of loading these weights again."""
+        if not holds_weights(model, weight_files(self.name, self.origin.revision)):
+            raise InputError(f"The model that was passed does not have the weights of {self.name}.")
+        if model.training:
+            raise InputError("The model that was passed is in training mode. Call its `eval()`.")
+        self.extractor = Extractor(model)
+
     def unload(self) -> None:
         """Free the weights, if they were loaded."""
         if vars(self).pop("extractor", None):
@@ -108,18 +133,49 @@ class LanguageModel:
         progress: bool = False,
     ) -> Iterator[tuple[list[int], Tensor]]:
         """Yield each batch's row numbers and its (row, site, width) states, on the CPU."""
-        work = [len(batch) * batch[0].length for batch in batches]
+
+        def states(batch: Sequence[Pack]) -> Tensor:
+            return self.extractor.run(tokens, batch, sites)
+
+        return self.map(states, tokens, batches, "Extracting" if progress else None)
+
+    def map(
+        self,
+        compute: Callable[[Sequence[Pack]], Tensor],
+        tokens: Sequence[Tokens],
+        batches: Sequence[Sequence[Pack]],
+        progress: str | None = None,
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield each batch's row numbers and result. A batch that exhausts memory is halved."""
+        pending, total = deque(batches), sum(map(size_of, batches))
         with tqdm(
-            desc="Extracting",
-            total=sum(work),
+            desc=progress,
+            total=total,
             unit="token",
             unit_scale=True,
             mininterval=1,
             disable=not progress,
         ) as bar:
-            for batch, size in zip(batches, work, strict=True):
-                yield rows_of(batch), self.extractor.run(tokens, batch, sites).cpu()
-                bar.update(size)
+            while pending:
+                batch = pending.popleft()
+                rows, size = rows_of(batch), size_of(batch)
+                if size <= self._room or len(rows) == 1:
+                    result = unless_out_of_memory(partial(compute, batch), len(rows))
+                    if result is not None:
+                        yield rows, result.cpu()
+                        bar.update(size)
+                        continue
+                    self._room = 0.75 * size
+                pending.extendleft(reversed(halve(tokens, batch)))
+
+    def count_parameters(self) -> int:
+        """From the config alone."""
+        with torch.device("meta"):
+            trusted = self.settings.trust_remote_code
+            shell = transformers.AutoModelForCausalLM.from_config(
+                self.config, trust_remote_code=trusted
+            )
+        return shell.num_parameters()
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -128,13 +184,27 @@ class LanguageModel:
             yield
         except InputError:
             raise
-        except (OSError, ValueError) as error:
-            if "trust_remote_code" in str(error):
-                raise InputError(
-                    f"{self.name} comes with its own Python code. If you trust it, pass "
-                    "--llm.trust_remote_code true."
-                ) from error
-            raise InputError(f"Cannot load the model {self.name}: {error}") from error
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(explain_failure(self.name, error)) from error
+
+
+def unless_out_of_memory(compute: Callable[[], T], rows: int) -> T | None:
+    """The result, or None if it is worth trying again with fewer rows."""
+    try:
+        return compute()
+    except (RuntimeError, MemoryError) as error:
+        # Only CUDA has an exception class for it.
+        said = re.search("out of memory|allocate memory", str(error))
+        if not (said or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise
+        if rows == 1:
+            raise InputError(
+                "One row alone does not fit in memory. Lower --llm.max_length, or use "
+                "--llm.dtype bfloat16 or --llm.device_map auto."
+            ) from error
+    torch.cuda.empty_cache()
+    log.warning("Out of memory with %d rows at once: halving the batch.", rows)
+    return None
 
 
 def fastest_dtype(device: torch.device) -> str:

@@ -33,6 +33,9 @@ class Layout(NamedTuple):
     """(pack, token): token i is an ancestor of tokens i to ends[i] - 1, and of no others."""
     responses: list[np.ndarray]
     """For each row, where its response lies among the flattened tokens."""
+    parents: np.ndarray
+    """(pack × token,): where each token's predecessor lies, or -1 for the first of a row."""
+    is_tree: bool
 
 
 def pack_trees(
@@ -94,12 +97,33 @@ def batch_packs(
         yield batch
 
 
+def rows_of(batch: Sequence[Pack]) -> list[int]:
+    return [row for pack in batch for row in pack.rows]
+
+
+def size_of(batch: Sequence[Pack]) -> int:
+    """Tokens, padding included."""
+    return len(batch) * max(pack.length for pack in batch)
+
+
+def halve(tokens: Sequence[Tokens], batch: Sequence[Pack]) -> list[list[Pack]]:
+    """Split a batch of several rows in two."""
+    if len(batch) > 1:
+        return [list(batch[: len(batch) // 2]), list(batch[len(batch) // 2 :])]
+    (pack,), halves = batch, []
+    middle = len(pack.rows) // 2
+    for part in (slice(middle), slice(middle, None)):
+        rows, shared = pack.rows[part], [0, *pack.shared[part][1:]]
+        halves.append([Pack(rows, shared, sum(len(tokens[row].ids) for row in rows) - sum(shared))])
+    return halves
+
+
 def lay_out(tokens: Sequence[Tokens], batch: Sequence[Pack]) -> Layout:
     """Write out the tokens of a batch. Padding is token 0, and no other token sees it."""
     width = max(pack.length for pack in batch)
     ids, depths = np.zeros((2, len(batch), width), dtype=np.int64)
     ends = np.tile(np.arange(1, width + 1), (len(batch), 1))
-    responses = []
+    responses, parents = [], np.full(ids.size, -1)
     for line, pack in enumerate(batch):
         path, filled = np.empty(0, dtype=np.int64), 0
         for row, shared in zip(pack.rows, pack.shared, strict=True):
@@ -111,4 +135,5 @@ def lay_out(tokens: Sequence[Tokens], batch: Sequence[Pack]) -> Layout:
             depths[line, slots] = np.arange(shared, len(path))
             ends[line, path] = filled
             responses.append(line * width + path[tokens[row].start :])
-    return Layout(ids, depths, ends, responses)
+            parents[line * width + path[1:]] = line * width + path[:-1]
+    return Layout(ids, depths, ends, responses, parents, any(len(pack.rows) > 1 for pack in batch))

@@ -66,3 +66,28 @@ class ModelSettings:
     dtype: DType | None = None
     device_map: str | None = None
     trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """How the model answers.
+
+    Args:
+        max_new_tokens: The longest answer.
+        temperature: 0 is greedy; above it, answers are sampled.
+        top_p: Sample among the likeliest tokens that hold this much probability.
+        single_line: End an answer at its first line break, for models that run on.
+        batch_size: Prompts answered at once.
+    """
+
+    max_new_tokens: int = 64
+    temperature: float = 0.0
+    top_p: float = 1.0
+    single_line: bool | None = None
+    batch_size: int = 64
+
+    def __post_init__(self) -> None:
+        if min(self.max_new_tokens, self.batch_size) < 1:
+            raise InputError("max_new_tokens and batch_size must be at least 1.")
+        if not (self.temperature >= 0 and 0 < self.top_p <= 1):
+            raise InputError("temperature must be at least 0, and top_p above 0 and at most 1.")

@@ -76,6 +76,17 @@ class TextEncoder:
             rows.append(Tokens(ids, start))
         return self._truncate(rows, prompts)
 
+    def encode_prompts(self, prompts: Sequence[str], room: int) -> list[np.ndarray]:
+        """The ids that come before each response, cut so that `room` more tokens fit."""
+        if room + 1 >= self.max_length:
+            raise InputError(
+                f"{room} new tokens leave no room for a prompt in rows of {self.max_length}. "
+                "Lower max_new_tokens."
+            )
+        leads = self._tokenize(self._render(prompts), prompts)
+        rows = [Tokens(np.pad(ids, (0, room)), len(ids)) for ids in leads]
+        return [ids[:start] for ids, start in self._truncate(rows, prompts)]
+
     def digest(self) -> str:
         """Changes when the vocabulary or the chat template does."""
         sample = "What is 2 + 2, Zoë?"
@@ -83,16 +94,22 @@ class TextEncoder:
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         return xxhash.xxh3_64_hexdigest(repr((ids.tolist(), vocabulary)).encode())
 
+    def wrap(self, prompt: str) -> str:
+        """The prompt inside the template, unless it is there already."""
+        (before, after), prompt = self.template.split("{prompt}"), prompt.strip()
+        wrapped = prompt.startswith(before.lstrip()) and prompt.endswith(after.rstrip())
+        if wrapped:
+            prompt = prompt.removeprefix(before.lstrip()).removesuffix(after.rstrip())
+        return before + prompt + after if prompt else ""
+
     def _render(self, prompts: Sequence[str]) -> list[str]:
         """The text that comes before each response."""
-        before, after = self.template.split("{prompt}")
         leads = []
-        for prompt in map(str.strip, prompts):
-            if prompt and not (prompt.startswith(before) and prompt.endswith(after)):
-                prompt = before + prompt + after
+        for given in prompts:
+            prompt = self.wrap(given)
             if prompt and self.format == "chat":
                 prompt = self.tokenizer.apply_chat_template(
-                    [{"role": "user", "content": prompt}],
+                    getattr(given, "messages", [{"role": "user", "content": prompt}]),
                     tokenize=False,
                     add_generation_prompt=True,
                     enable_thinking=False,

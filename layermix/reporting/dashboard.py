@@ -1,7 +1,7 @@
 """The W&B run of a job: offline unless the user asks, and free of their text unless they ask."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch.loggers import WandbLogger
+from pandas import DataFrame
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from layermix.datamodules.errors import InputError
-from layermix.report import Report
+from layermix.reporting.findings import PRIVATE, Findings
 
 MAX_POINTS = 2000
 
@@ -84,52 +85,59 @@ def wandb_run(
         yield WandbLogger(experiment=run)
 
 
-def log_tables(logger: WandbLogger, tables: dict[str, dict[str, list[Any]]], folder: Path) -> None:
-    """Log `tables`, and every figure of the run in `folder`."""
-    for name, columns in tables.items():
-        logger.log_metrics({f"tables/{name}": _table(columns)})
-    for figure in sorted(folder.glob("figures/*.png")):
-        logger.log_image(f"figures/{figure.stem}", [str(figure)])
+def log_findings(
+    logger: WandbLogger, sections: Sequence[Findings], folder: Path, log_text: bool
+) -> None:
+    """Every table, and every figure as `folder` has it."""
+    for table in (table for section in sections for table in section.tables):
+        frame = table.frame if log_text else table.frame.drop(columns=PRIVATE, errors="ignore")
+        logger.log_metrics({f"tables/{table.name}": _table(frame)})
+        if table.plot:
+            logger.log_image(
+                f"figures/{table.name}", [str(folder / "figures" / f"{table.name}.png")]
+            )
 
 
-def log_report(logger: WandbLogger, report: Report, folder: Path, log_text: bool) -> None:
-    """Fill the dashboard from a finished run whose files lie in `folder`."""
+def log_summary(logger: WandbLogger, results: dict[str, Any]) -> None:
+    """One level of nesting becomes `section/name`, so that runs line up in W&B's tables."""
+    for key, value in results.items():
+        nested = {f"{key}/{k}": v for k, v in value.items()} if isinstance(value, dict) else None
+        logger.experiment.summary.update(nested or {key: value})
+
+
+def log_detector(
+    logger: WandbLogger, layers: DataFrame, labels: np.ndarray, scores: np.ndarray, detector: Path
+) -> None:
+    """Interactive panels of a probe's out-of-fold scores, and its detector as an artifact."""
     import wandb
-
-    tables, labels, scores = report.tables(), report.examples.labels, report.scores
-    log_tables(logger, tables | {"worst_errors": report.worst_errors(log_text)}, folder)
 
     fpr, tpr, _ = roc_curve(labels, scores)
     precision, recall, _ = precision_recall_curve(labels, scores)
     lines = {
-        "layers": ("AUROC by layer", tables["layers"]),
+        "layers": ("AUROC by layer", layers),
         "roc": ("ROC", {"false-positive rate": _thin(fpr), "recall": _thin(tpr)}),
         "pr": ("Precision and recall", {"recall": _thin(recall), "precision": _thin(precision)}),
     }
     panels: dict[str, Any] = {}
     for name, (title, columns) in lines.items():
         x, y, *_ = columns
-        panels[f"curves/{name}"] = wandb.plot.line(_table(columns), x, y, title=title)
+        panels[f"curves/{name}"] = wandb.plot.line(_table(DataFrame(columns)), x, y, title=title)
     for label, name in enumerate(("factual", "hallucinated")):
-        sample = _table({"score": _thin(np.sort(scores[labels == label]))})
+        sample = _table(DataFrame({"score": _thin(np.sort(scores[labels == label]))}))
         panels[f"scores/{name}"] = wandb.plot.histogram(sample, "score", title=f"Scores: {name}")
-
-    summary = report.summary()
-    summary["auroc_low"], summary["auroc_high"] = summary.pop("auroc_interval")
-    for section in ("baselines", "controls"):
-        summary |= {f"{section}/{key}": value for key, value in summary.pop(section).items()}
     logger.log_metrics(panels)
-    logger.experiment.summary.update(summary)
     artifact = wandb.Artifact("detector", type="model")
-    for file in sorted((folder / "detector").iterdir()):
+    for file in sorted(detector.iterdir()):
         artifact.add_file(str(file))
     logger.experiment.log_artifact(artifact)
 
 
-def _table(columns: dict[str, list[Any]]) -> Any:
+def _table(frame: DataFrame) -> Any:
     import wandb
 
-    return wandb.Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+    return wandb.Table(
+        list(frame), frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+    )
 
 
 def _thin(values: np.ndarray) -> list[float]:

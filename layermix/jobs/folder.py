@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from layermix.datamodules.files import remove_abandoned
+
 RESULTS = "results.json"
 WORK = "unfinished"
 
@@ -17,7 +19,7 @@ def claim(requested: Path, identity: str) -> Iterator[Path]:
     """Hold `requested`, or its first numbered sibling that is free or can be resumed.
 
     A folder can be resumed if an unfinished run with the same `identity` left it, and no live one
-    holds it. The run's work folder is removed when the block succeeds.
+    holds it. The run's work folder is removed once it has written its results.
     """
     requested = requested.expanduser()
     if requested.name in ("", ".."):
@@ -36,8 +38,10 @@ def claim(requested: Path, identity: str) -> Iterator[Path]:
             if not _is_open(folder, marker):  # another run came and went before the lock was ours
                 continue
             marker.touch()
+            remove_abandoned(folder)
             yield folder
-        shutil.rmtree(folder / WORK)
+        if (folder / RESULTS).exists():
+            shutil.rmtree(folder / WORK)
         return
 
 

@@ -1,0 +1,7 @@
+# The mean probability over all layers.
+class_path: layermix.probes.LayerMix
+init_args:
+  member:
+    class_path: layermix.probes.L2LR
+  selector:
+    class_path: layermix.probes.AllLayers

@@ -1,0 +1,2 @@
+# The next-token distribution over depth.
+class_path: layermix.probes.LogitFlow

@@ -1,0 +1,2 @@
+# Layers averaged at three strides.
+class_path: layermix.probes.MSTP

@@ -1,0 +1,2 @@
+# PLS-DA with five components.
+class_path: layermix.probes.PLS

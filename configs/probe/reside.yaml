@@ -1,0 +1,2 @@
+# Differences of adjacent layers.
+class_path: layermix.probes.RESIDE

@@ -1,0 +1,2 @@
+# The shape of the norm over depth.
+class_path: layermix.probes.Trajectory

@@ -1,0 +1,2 @@
+# Logistic regression with a vanishing penalty.
+class_path: layermix.probes.Unregularized

@@ -1,0 +1,2 @@
+# One layer, seen through the unembedding.
+class_path: layermix.probes.VocabBridge

@@ -1,0 +1,1 @@
+"""Showing findings: as files, as a page, in the terminal and on W&B."""

@@ -1,0 +1,88 @@
+"""Tables and sentences that several reports share."""
+
+from collections.abc import Collection
+
+import numpy as np
+from pandas import DataFrame
+
+from layermix.datamodules.examples import Examples
+from layermix.probes.selection import LayerScores
+from layermix.reporting.findings import Plot, Table
+from layermix.statistics import Measured
+
+TITLES = {
+    "oracle_layer": "Oracle layer",
+    "middle_layer": "Middle layer",
+    "last_layer": "Last layer",
+    "all_layers": "All-layer average",
+    "length": "Length alone",
+    "tfidf": "TF-IDF of the response",
+    "shuffled_labels": "Shuffled labels",
+}
+CONTROLS = ("length", "tfidf", "shuffled_labels")
+SHOWN_CHARACTERS = 600
+
+
+def layer_curve(curve: LayerScores, chosen: Collection[int], name: str, auroc: float) -> Table:
+    mean, spread = curve.auroc.mean(axis=1), curve.auroc.std(axis=1)
+    layers = [site.layer for site in curve.sites]
+    frame = DataFrame(
+        {
+            "layer": layers,
+            "auroc": mean,
+            "minus_sd": mean - spread,
+            "plus_sd": mean + spread,
+            "chosen": [int(layer in chosen) for layer in layers],
+        }
+    )
+    plot = Plot(
+        "lines",
+        "layer",
+        "auroc",
+        "Layer",
+        "AUROC of L2-LR on one layer",
+        low="minus_sd",
+        high="plus_sd",
+        band="chosen",
+        level=(f"{name}: {auroc:.3f}", auroc),
+    )
+    caption = "Each layer on its own, ± one standard deviation over the folds."
+    return Table("layers", caption, frame, plot, shown=False)
+
+
+def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int = 10) -> Table:
+    order = np.argsort(scores, kind="stable")
+    is_factual = examples.labels[order] == 0
+    rows = np.concatenate([order[is_factual][::-1][:count], order[~is_factual][:count]])
+    labels = np.where(examples.labels[rows], "hallucinated", "factual")
+    frame = DataFrame({"row": rows, "label": labels, "score": scores[rows]})
+    if examples.responses:
+        frame["prompt"] = [_ending(examples.prompts[row]) for row in rows]
+        frame["response"] = [_ending(examples.responses[row]) for row in rows]
+    caption = (
+        f"The worst errors of {name}: the factual rows with the highest scores, and the "
+        "hallucinated rows with the lowest. Rows count from 0."
+    )
+    return Table("worst_errors", caption, frame)
+
+
+def _ending(text: str) -> str:
+    return str(text) if len(text) <= SHOWN_CHARACTERS else "…" + text[-SHOWN_CHARACTERS:]
+
+
+def verdict(measured: Measured, key: str, name: str) -> str:
+    """The AUROC of `key`, and whether it beats the better of the text-only controls."""
+    own = measured.metrics[key]
+    said = f"{name} reaches an AUROC of {own.auroc:.3f} (95% interval {own.auroc_low:.3f} to {own.auroc_high:.3f})."
+    controls = [control for control in ("length", "tfidf") if control in measured.metrics]
+    if not controls:
+        return said + ("" if own.auroc_low > 0.5 else " That is no better than chance.")
+    best = max(controls, key=lambda control: measured.metrics[control].auroc)
+    gap = measured.difference(key, best)
+    control = f"the text-only control ({TITLES[best]}, {measured.metrics[best].auroc:.3f})"
+    if gap.difference_low > 0:
+        return f"{said} It beats {control} by {gap.difference:.3f}."
+    return (
+        f"{said} It does not beat {control}: the difference is {gap.difference:+.3f} "
+        f"({gap.difference_low:+.3f} to {gap.difference_high:+.3f}), so it may be reading only the wording."
+    )

@@ -1,0 +1,75 @@
+"""Semantic entropy probes (Kossen et al. 2024)."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layermix.datamodules import ActivationDataModule
+from layermix.datamodules.activations import Pooling, Site
+from layermix.datamodules.batches import Batch
+from layermix.datamodules.errors import InputError, NotApplicable
+from layermix.datamodules.module import Supply
+from layermix.probes.base import PAPER_C
+from layermix.probes.linear import FeatureProbe
+from layermix.probes.selection import Rank, score_layers
+
+BAND = 5
+
+
+class SEP(FeatureProbe):
+    """Logistic regression on the best band of five or more adjacent layers, side by side.
+
+    Args:
+        entropy: The column of semantic entropies; the probe learns to predict high ones. With
+            `null` it learns the labels, which is the authors' accuracy probe.
+    """
+
+    cross_layer = True
+
+    def __init__(
+        self, entropy: str | None = "entropy", C: float = 1.0, pooling: Pooling = "last"
+    ) -> None:
+        super().__init__(C, None, pooling)
+        self.entropy = entropy
+
+    def check(self, supply: Supply) -> None:
+        if self.entropy is None:
+            return
+        if self.entropy not in supply.columns:
+            raise NotApplicable(
+                f"SEP needs a column {self.entropy!r} of semantic entropies. Add one, or use the "
+                "accuracy probe, `sep_accuracy`."
+            )
+        column = supply.columns[self.entropy]
+        if not (column.is_floating_point() and column.isfinite().all() and column.std() > 0):
+            raise InputError(
+                f"Column {self.entropy!r} must hold a number in every row, not all equal."
+            )
+
+    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+        sites = self.candidates(data.activations.sites)
+        if self.entropy is None:
+            scores = rank(sites, PAPER_C)
+        else:
+            targets, rows = np.zeros_like(data.labels), data.train_rows
+            targets[rows] = binarise(data.columns[self.entropy][rows]).numpy()
+            folds = data.cv.inner(targets, data.groups, rows, data.seed)
+            (scores,) = score_layers(data.activations, targets, [folds], sites, PAPER_C)
+        merit, least = scores.auroc.mean(axis=1), min(BAND, len(sites))
+        # A band of twice the least length splits into two, of which one is at least as good.
+        lengths = range(least, 2 * least)
+        bands = [slice(at, at + n) for n in lengths for at in range(len(sites) - n + 1)]
+        return sites[max(bands, key=lambda band: merit[band].mean())]
+
+    def solve(self, batch: Batch) -> None:
+        targets = batch["labels"] if self.entropy is None else binarise(batch[self.entropy])
+        super().solve({**batch, "labels": targets})
+
+
+def binarise(entropies: Tensor) -> Tensor:
+    """(row,) 1 above the best of 100 even cuts: the one with the least error within both sides."""
+    cuts = torch.linspace(0, 1, 101).to(entropies)[:-1, None]
+    high = entropies > entropies.min() + cuts * (entropies.max() - entropies.min())
+    # The error within the sides is least where the spread between them is greatest.
+    count, excess = high.sum(dim=1), high.to(entropies) @ (entropies - entropies.mean())
+    return high[(excess.square() / (count * (len(entropies) - count)).clamp_min(1)).argmax()].long()
