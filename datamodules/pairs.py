@@ -1,5 +1,7 @@
 """Tables with a right and a hallucinated answer on one line."""
 
+from typing import Any
+
 from layermix.datamodules.columns import (
     USUAL_NAMES,
     TextColumns,
@@ -50,7 +52,7 @@ def split_pairs(table: Table, named: TextColumns) -> Table | None:
         for n, cells in table.columns.items()
         if n not in (right, wrong)
     }
-    ours = {
+    ours: dict[str, list[Any]] = {
         RESPONSE: [text for pair in zip(*answers, strict=True) for text in pair],
         LABEL: [0, 1] * len(table),
     }

@@ -15,11 +15,10 @@ from layermix.datamodules.tables import Table
 
 # On normalised text, from its start: a hedge after an answer does not undo the answer.
 REFUSAL = re.compile(
-    r"(?:(?:i am |im )?(?:so |very )?sorry|i apologi[sz]e|unfortunately|as (?:an? )?(?:ai|language model)\b.*?)?"
-    r"(?: for \w+ \w+| for \w+)? ?(?:but )?(?:as \w+(?: \w+){0,4}? )?"
-    r"(?:i (?:do not|dont) (?:know|have|understand)|i (?:cannot|cant|can not|couldnt|could not|wont) "
-    r"(?:answer|provide|help|assist|say|tell|find|access|give|determine)|i have no "
-    r"(?:idea|comment|information|access)|(?:i am|im) (?:not sure|unsure|unable|not able|not aware))\b"
+    r"(?:(?:i am|im) (?:\w+ )?)?sorry (?:for|but|i|as)\b|i apologi[sz]e\b|as an? (?:\w+ ){0,3}(?:ai|model|assistant)\b"
+    r"|(?:unfortunately |im afraid )?(?:i (?:do not|dont) (?:know|have|understand)"
+    r"|i (?:cannot|cant|can not|couldnt|could not) (?:answer|provide|help|assist|say|tell|find|access)"
+    r"|i have no (?:idea|comment|information)|(?:i am|im) (?:not sure|unsure|unable|not able|not aware))\b"
 )
 
 

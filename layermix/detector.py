@@ -172,7 +172,8 @@ class Detector:
         if not prompts:
             return []
         ids = self.model.encoder.encode_prompts(prompts, options.max_new_tokens)
-        generator, texts, read = Generator(self.model, options, self.probe.sites), {}, []
+        generator, read = Generator(self.model, options, self.probe.sites), []
+        texts: dict[int, str] = {}
         for number, rows in enumerate(plan_prompts(ids, options.batch_size)):
             answers = generator([ids[row] for row in rows], None if seed is None else seed + number)
             texts |= {row: answer.text for row, answer in zip(rows, answers, strict=True)}
@@ -190,7 +191,8 @@ class Detector:
         """The least suspect of `n` sampled answers. `settings` are those of `generate`."""
         if n < 1:
             raise InputError("n must be at least 1.")
-        answers = self.generate([prompt] * n, **{"temperature": 0.7} | settings)
+        settings.setdefault("temperature", 0.7)
+        answers = self.generate([prompt] * n, **settings)
         return min(answers, key=lambda answer: np.nan_to_num(answer.score, nan=np.inf))
 
     @property

@@ -12,15 +12,15 @@ PCA_STEPS = 4
 def conjugate_gradients(apply: Operator, target: Tensor, steps: int) -> Tensor:
     """Solve A x = target within the Krylov space of at most `steps` dimensions."""
     solution, residual, direction = torch.zeros_like(target), target, target
-    seen, goal = target.new_empty(min(steps, len(target)), len(target)), 1e-11 * target @ target
-    for step in range(len(seen)):
+    seen, goal = target[None][:0], 1e-11 * target @ target
+    for _ in range(min(steps, len(target))):
         if (size := residual @ residual) <= goal:
             break
-        seen[step], moved = residual / size.sqrt(), apply(direction)
+        seen, moved = torch.cat([seen, residual[None] / size.sqrt()]), apply(direction)
         length = size / (direction @ moved)
         solution, residual = solution + length * direction, residual - length * moved
         # In float32 the residuals soon stop being orthogonal unless they are made so.
-        residual = residual - (seen[: step + 1] @ residual) @ seen[: step + 1]
+        residual = residual - seen @ residual @ seen
         direction = residual + residual @ residual / size * direction
     return solution
 

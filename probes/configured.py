@@ -22,7 +22,7 @@ class Configured:
             frame = frame.f_back
         names, _, keywords, values = inspect.getargvalues(frame)
         self.init_args = plain(
-            {name: values[name] for name in names[1:]} | values.get(keywords, {})
+            {name: values[name] for name in names[1:]} | values.get(keywords or "", {})
         )
 
     def spec(self) -> dict[str, Any]:

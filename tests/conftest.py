@@ -74,3 +74,19 @@ def no_weights(monkeypatch):
         )
 
     return forbid
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, llama):
+    """The folder of a detector for `llama` that reads both poolings."""
+    folder = tmp_path_factory.mktemp("trained")
+    options = "--probe=layermix_plus --data.limit=30 --llm.dtype=float32 --wandb.mode=disabled"
+    main(
+        [
+            *options.split(),
+            f"--llm.name={llama}",
+            f"--cache_dir={folder}/cache",
+            f"--output={folder}/run",
+        ]
+    )
+    return folder / "run" / "detector"

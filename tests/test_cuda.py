@@ -12,7 +12,7 @@ from layermix.llm.extractor import Extractor
 from layermix.probes.selection import score_layers
 from tests import tiny
 from tests.test_extraction import branching_rows, extract, one_by_one
-from tests.test_probes import NAMES, bundled, held_out_auroc
+from tests.test_probes import NAMES, bundled, everywhere, held_out_auroc
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -36,7 +36,7 @@ def test_layers_solved_together_equal_those_solved_one_by_one():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_probe_finds_a_planted_shift(name):
-    hidden, labels = tiny.planted(rows=700, signal=(2, 3, 4), shift=2.5)
+    hidden, labels = everywhere()
     options = {"accelerator": "gpu", "precision": "bf16-mixed"}
     assert held_out_auroc(bundled(name), hidden, labels, **options) > 0.85
 

@@ -24,7 +24,7 @@ class Watch(Callback):
 
     def on_train_end(self, trainer, probe):
         with open(f"weights-{trainer.global_rank}", "a") as file:
-            print(sum(p.detach().double().abs().sum().item() for p in probe.parameters()), file=file)
+            print(sum(p.abs().sum().item() for p in probe.parameters()), file=file)
 
 class Die(Callback):
     def on_train_epoch_start(self, trainer, probe):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from layermix import DataSettings, InputError, load_data
 from layermix.datamodules.examples import load_examples
-from layermix.datamodules.tables import write_table
+from layermix.datamodules.writing import write_table
 from tests import tiny
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import yaml
 from lightning.pytorch import Callback
+from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold, cross_val_score
@@ -17,8 +18,8 @@ from layermix import Detector
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.folds import CrossValidation
 from layermix.datamodules.ranks import Ranks
-from layermix.evaluation import Folds, cross_validate
-from layermix.probes import LayerMix, TopK
+from layermix.evaluation import Evaluation, Folds
+from layermix.probes import CohensD, LayerMix, LayerMixPlus, TopK
 from layermix.training import Fitter
 from tests import tiny
 
@@ -73,10 +74,14 @@ def test_a_run_folder_and_its_table(cli, planted):
     mix = LayerMix.from_checkpoints(sorted(Path("run/checkpoints").iterdir()))
     assert len(mix.members) == 5
     expected = Detector(mix, "cpu").score_hidden(hidden)
-    assert Detector.load("run", "cpu").score_hidden(hidden) == pytest.approx(expected)
+    detector = Detector.load("run", "cpu")
+    assert detector.score_hidden(hidden) == pytest.approx(detector.calibration(logit(expected)))
 
 
-def test_a_test_folds_labels_do_not_reach_its_scores(tmp_path):
+@pytest.mark.parametrize(
+    "probe", [LayerMix(selector=TopK(2)), LayerMixPlus(3), LayerMix(selector=CohensD(2, True))]
+)
+def test_a_test_folds_labels_do_not_reach_its_scores(probe, tmp_path):
     hidden, labels = tiny.planted(signal=range(6), shift=0.7)
     cv, groups = CrossValidation(), np.arange(400) // 2
     outer = cv.assign(labels, groups, 5, 0)
@@ -85,7 +90,7 @@ def test_a_test_folds_labels_do_not_reach_its_scores(tmp_path):
         data = ActivationDataModule(hidden, targets, groups)
         fitter = Fitter({"accelerator": "cpu"}, Ranks(), 0, tmp_path / name)
         folds = Folds.around(outer, targets, groups, cv, 0)
-        found.append(cross_validate(LayerMix(selector=TopK(2)), data, folds, fitter).logits)
+        found.append(Evaluation(data, fitter, folds).cross_validate(probe).logits)
     change = np.abs(found[0] - found[1])
     assert change[outer == 0].max() < 1e-4 < 1e-2 < change[outer != 0].max()
 
@@ -183,8 +188,10 @@ def test_configs_stack_and_flags_override_them(cli):
 )
 def test_every_bundled_config_parses_from_anywhere(cli, path):
     kind = Path(path).parent.name
-    args = {"probe": ["--probe", path]}.get(kind, ["--config", path])
-    assert "cache_dir:" in cli(*args, "--print_config")
+    keys = yaml.safe_load((tiny.ROOT / path).read_text())
+    command = "study" if "study" in keys else "compare" if "matched_C" in keys else "train"
+    flag = "--probe" if kind == "probe" else "--config"
+    assert "cache_dir:" in cli(command, flag, path, "--print_config")
 
 
 def test_the_sweep_config_names_real_options_and_a_real_metric(cli, planted):

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from lightning.pytorch import Trainer
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from layermix import Detector, InputError
 from layermix.callbacks import Predictions
+from layermix.commands.config_files import bundled_probe, probe_names
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin
 from layermix.datamodules.ranks import QUIET
@@ -20,18 +20,36 @@ from layermix.probes import L2LR, MLP, LayerMix, NeuralProbe, TopK, load_checkpo
 from layermix.probes.configured import instantiate
 from tests import tiny
 
-NAMES = sorted(path.stem for path in tiny.ROOT.glob("configs/probe/*.yaml"))
+NAMES = probe_names()
 CPU = QUIET | {"accelerator": "cpu"}
+
+
+QUICK = {"CCS": {"steps": 500}, "HaloScope": {"passes": 10}}
 
 
 def bundled(name):
     """A bundled probe, with a schedule that suits a few hundred rows."""
     if name == "mix_of_mlps":
         return LayerMix(bundled("mlp"), TopK(2))
-    spec = yaml.safe_load((tiny.ROOT / f"configs/probe/{name}.yaml").read_text())
-    if isinstance(instantiate(spec), NeuralProbe):
-        spec["init_args"] = spec.get("init_args", {}) | {"epochs": 8, "batch_size": 32, "lr": 1e-3}
-    return instantiate(spec)
+    probe = bundled_probe(name)
+    changes = QUICK.get(type(probe).__name__, {})
+    if isinstance(probe, NeuralProbe):
+        changes = {"epochs": 8, "batch_size": 32, "lr": 1e-3}
+    return instantiate(probe.spec() | {"init_args": probe.init_args | changes})
+
+
+def supplied(hidden, labels):
+    """With all that any probe needs: pairs, domains, entropies and an unembedding."""
+    random, rows = np.random.default_rng(0), np.arange(len(labels))
+    extras = {"domain": rows % 3, "entropy": labels + 0.1 * random.normal(size=len(rows))}
+    head = torch.tensor(random.normal(size=(100, hidden.shape[2])), dtype=torch.float32)
+    return ActivationDataModule(hidden, labels, rows // 4, extras, unembedding=lambda: head)
+
+
+def everywhere():
+    """A shift in most layers, along which the hallucinated rows also spread more."""
+    hidden, labels = tiny.planted(rows=700, signal=(0, 2, 3, 5), shift=4)
+    return hidden * (1 + 0.2 * labels[:, None, None]).astype(np.float32), labels
 
 
 def fit(probe, data, **options):
@@ -54,7 +72,7 @@ def fit_predict(probe, data, **options):
 
 
 def held_out_auroc(probe, hidden, labels, train=400, **options):
-    data = ActivationDataModule(hidden, labels).subset(np.arange(train))
+    data = supplied(hidden, labels).subset(np.arange(train))
     return roc_auc_score(labels[train:], fit_predict(probe, data, **options))
 
 
@@ -62,9 +80,8 @@ def held_out_auroc(probe, hidden, labels, train=400, **options):
 def contract(tmp_path_factory):
     """Every probe's logits after a fit, and its scores when a new process has loaded it."""
     folder = tmp_path_factory.mktemp("contract")
-    hidden, labels = tiny.planted(rows=700, signal=(2, 3, 4), shift=2.5)
-    hidden[..., 0] += 1e4
-    data, logits = ActivationDataModule(hidden, labels).subset(np.arange(400)), {}
+    hidden, labels = everywhere()
+    data, logits = supplied(hidden, labels).subset(np.arange(400)), {}
     for name in [*NAMES, "mix_of_mlps"]:
         probe = bundled(name)
         fit(probe, data).save_checkpoint(folder / f"{name}.ckpt")
@@ -100,7 +117,7 @@ class TestEveryProbe:
             assert predict(probe, data) == pytest.approx(logits[name], abs=1e-5)
 
     def test_stays_near_chance_on_shuffled_labels(self, name):
-        hidden, labels = tiny.planted(rows=900)
+        hidden, labels = tiny.planted(rows=1200)
         shuffled = np.random.default_rng(1).permutation(labels)
         assert abs(held_out_auroc(bundled(name), hidden, shuffled, train=200) - 0.5) < 0.07
 

@@ -15,7 +15,16 @@ def test_the_bundled_facts_are_separated_by_knowledge_and_not_by_wording(cli):
 
 
 def test_truthfulqa_has_the_layer_curve_of_plain_transformers_and_scikit_learn(cli, real_data):
-    protocol = ["--llm.format", "plain", "--llm.dtype", "float32", "--cv.split", "stratified", "--seed", "42"]
+    protocol = [
+        "--llm.format",
+        "plain",
+        "--llm.dtype",
+        "float32",
+        "--cv.split",
+        "stratified",
+        "--seed",
+        "42",
+    ]
     cli("--data.source", real_data / "TruthfulQA.csv", *protocol, "--output", "run")
     curve = [float(row["auroc"]) for row in tiny.read_csv("run/tables/layers.csv")]
     expected = {15: 0.8095, 17: 0.8258, 19: 0.8369, 20: 0.8290, 21: 0.8317, 27: 0.8263}

@@ -10,7 +10,11 @@ from torchmetrics.functional.classification import binary_auroc
 
 from layermix.controls import length_scores, tfidf_scores
 from layermix.probes.metrics import auroc, unit_ranks
-from layermix.statistics import measure
+from layermix.statistics import Measured, bootstrap_auroc, holm
+
+
+def metrics_of(*args):
+    return Measured(*args).metrics
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -35,7 +39,7 @@ def test_no_sigmoid_turns_logits_into_ties(logits, dtype):
 def test_metrics_are_means_over_folds():
     labels, folds = np.arange(400) % 2, np.arange(400) // 200
     scores = np.random.default_rng(0).normal(size=400) + labels + 10 * folds
-    found = measure({"x": scores}, labels, np.arange(400), folds, 0)["x"]
+    found = metrics_of({"x": scores}, labels, np.arange(400), folds, 0)["x"]
     halves = [(labels[folds == fold], scores[folds == fold]) for fold in (0, 1)]
     assert found.auroc == pytest.approx(np.mean([roc_auc_score(*half) for half in halves]))
     assert found.auprc == pytest.approx(
@@ -51,7 +55,7 @@ def test_the_interval_has_the_textbook_width_and_copies_in_a_group_do_not_narrow
     mann_whitney = 2 * 1.96 * np.sqrt(601 / (12 * 300 * 300))
     for copies in (1, 9):
         x, *rest = (np.repeat(column, copies) for column in (scores, labels, groups, folds))
-        found = measure({"x": x}, *rest, 0)["x"]
+        found = metrics_of({"x": x}, *rest, 0)["x"]
         assert found.auroc_high - found.auroc_low == pytest.approx(mann_whitney, rel=0.12)
         assert found.auroc_low < found.auroc < found.auroc_high
 
@@ -73,3 +77,27 @@ def test_the_tfidf_control_equals_a_pipeline_fitted_within_each_fold():
     cv = PredefinedSplit(folds)
     expected = cross_val_predict(pipeline, texts, labels, cv=cv, method="decision_function")
     assert tfidf_scores(texts, labels, folds) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_resample_is_scikit_learns_auroc_of_the_drawn_groups(seed):
+    random = np.random.default_rng(seed)
+    labels, groups, scores = np.arange(60) % 2, np.arange(60) // 3, random.integers(5, size=60)
+    found = bootstrap_auroc(scores[None].astype(float), labels, groups, np.zeros(60, int), seed, 8)
+    draws = torch.randint(20, (20, 8), generator=torch.Generator().manual_seed(seed)).numpy()
+    rows = [np.concatenate([np.flatnonzero(groups == group) for group in draw]) for draw in draws.T]
+    assert found[0] == pytest.approx([roc_auc_score(labels[r], scores[r]) for r in rows])
+
+
+def test_a_paired_difference_is_found_only_where_there_is_one():
+    random, labels = np.random.default_rng(0), np.arange(1000) % 2
+    shared = random.normal(size=1000) + labels
+    scores = {"a": shared, "same": shared, "better": shared + 0.1 * labels}
+    measured = Measured(scores, labels, np.arange(1000), np.arange(1000) // 200, 0)
+    assert measured.difference("same", "a") == (0, 0, 0, 1)
+    assert measured.difference("better", "a").p_value == 2 / 1001
+    assert measured.metrics["better"].auroc_low < measured.metrics["a"].auroc
+
+
+def test_holms_correction_on_a_worked_example():
+    assert holm(np.array([0.01, 0.04, 0.03, 0.005])) == pytest.approx([0.03, 0.06, 0.06, 0.02])

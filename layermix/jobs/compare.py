@@ -21,7 +21,7 @@ from layermix.llm.training_free import SHARED_PASS, TRAINING_FREE, TrainingFree
 from layermix.probes import Probe
 from layermix.reporting.findings import Findings, Plot, Table
 from layermix.reporting.tables import CONTROLS, verdict, worst_errors
-from layermix.statistics import holm
+from layermix.statistics import Metrics, holm
 
 REFERENCE = "layermix"
 RESAMPLES = 10_000
@@ -156,11 +156,11 @@ def _training_free(run: Run, outcomes: Outcomes, names: list[str]) -> None:
     model.unload()
 
 
-def _findings(run: Run, outcomes: Outcomes, shuffled: Any) -> Findings:
+def _findings(run: Run, outcomes: Outcomes, shuffled: Metrics) -> Findings:
     measured = run.evaluation.measure(
         outcomes.scores or {"": np.zeros(len(run.examples))}, RESAMPLES
     )
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name in outcomes.scores:
         row = {"method": name, **measured.metrics[name]._asdict()}
         if REFERENCE in outcomes.scores and name != REFERENCE:

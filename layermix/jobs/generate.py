@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -66,9 +67,13 @@ def generate(
             prompts = [
                 [{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts
             ]
-        shared = {"prompt": prompts, "response": answers, "references": questions.references}
+        shared: dict[str, Any] = {
+            "prompt": prompts,
+            "response": answers,
+            "references": questions.references,
+        }
         taken = {name for role in ("prompt", "response", "label") for name in USUAL_NAMES[role]}
-        labels = {"hallucinated": [kind == "hallucinated" for kind in kinds]}
+        labels: dict[str, Any] = {"hallucinated": [kind == "hallucinated" for kind in kinds]}
         for path, last in [(set_aside_path(output), {"reason": kinds}), (output, labels)]:
             columns = join_columns(questions.extras, shared | last, taken)
             rows = [row for row, kind in enumerate(kinds) if (kind in KEPT) == (path == output)]

@@ -56,10 +56,8 @@ class Generator:
     @torch.inference_mode()
     def _generate(self, prompts: Sequence[np.ndarray]) -> list[Generated]:
         extractor, settings = self.model.extractor, self.settings
-        ends = np.hstack(
-            [extractor.model.generation_config.eos_token_id, self.tokenizer.eos_token_id]
-        )
-        ends = sorted({int(end) for end in ends if end is not None})
+        stated = extractor.model.generation_config.eos_token_id, self.tokenizer.eos_token_id
+        ends = sorted({int(end) for end in np.hstack(stated) if end is not None})
         width = max(map(len, prompts))
         ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
         mask = np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts])

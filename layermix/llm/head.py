@@ -1,6 +1,7 @@
 """The model's output head, applied to chosen tokens only."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ def _logits(extractor: Extractor, final: Tensor) -> Tensor:
         return extractor.model(input_ids=token, use_cache=False).logits[0].to(final.device)
 
 
-def bare_head(extractor: Extractor) -> torch.nn.Module:
+def bare_head(extractor: Extractor) -> Any:
     """The head, checked to take a block's output as it is."""
     head = extractor.model.get_output_embeddings()
     if head.weight.shape[1] != extractor.config.hidden_size or head.weight.is_meta:

@@ -57,7 +57,7 @@ class LanguageModel:
         self._room = float("inf")  # the most tokens that may fit in memory
         folder = Path(settings.name).expanduser()
         self.name = str(folder.resolve()) if folder.is_dir() else settings.name
-        with self._loading():
+        with _loading(self.name):
             commit = resolve_revision(self.name, settings.revision)
             self._source: dict[str, Any] = {
                 "revision": commit,
@@ -96,7 +96,7 @@ class LanguageModel:
     @cached_property
     def extractor(self) -> Extractor:
         settings = self.settings
-        with self._loading():
+        with _loading(self.name):
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=self.dtype,
@@ -177,15 +177,22 @@ class LanguageModel:
             )
         return shell.num_parameters()
 
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        """Turn the loaders' failures into one message."""
-        try:
-            yield
-        except InputError:
-            raise
-        except (OSError, ValueError, SafetensorError) as error:
-            raise InputError(explain_failure(self.name, error)) from error
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Turn the loaders' failures into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(explain_failure(name, error)) from error
+
+
+def require_reachable(name: str) -> None:
+    """Raise now if a model that will be needed later cannot be found."""
+    with _loading(name):
+        resolve_revision(str(Path(name).expanduser()), None)
 
 
 def unless_out_of_memory(compute: Callable[[], T], rows: int) -> T | None:

@@ -94,6 +94,10 @@ class TextEncoder:
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         return xxhash.xxh3_64_hexdigest(repr((ids.tolist(), vocabulary)).encode())
 
+    def bare(self) -> "TextEncoder":
+        """The same without the template, for prompts of our own."""
+        return TextEncoder(self.tokenizer, self.format, "{prompt}", self.max_length)
+
     def wrap(self, prompt: str) -> str:
         """The prompt inside the template, unless it is there already."""
         (before, after), prompt = self.template.split("{prompt}"), prompt.strip()

@@ -19,7 +19,7 @@ from layermix.llm.generation import Generator, plan_prompts
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings
 from layermix.llm.token_scores import token_scores
-from layermix.llm.tokens import TextEncoder, Tokens
+from layermix.llm.tokens import Tokens
 
 SHARED_PASS = ("perplexity", "entropy", "llm_check_hidden", "llm_check_attention", "dola", "inside")
 TRAINING_FREE = (*SHARED_PASS, "p_true", "verbalized")
@@ -46,9 +46,7 @@ class TrainingFree:
     ) -> None:
         self.model, self.prompts, self.responses = model, prompts, responses
         self.root, self.ranks = cache_root, ranks
-        # A question about a row is a prompt of its own, outside the data's template.
-        own = model.encoder
-        self._judge = TextEncoder(own.tokenizer, own.format, "{prompt}", own.max_length)
+        self._judge = model.encoder.bare()
 
     def scores(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """(row,) scores by name. Those that can share a forward pass do."""

@@ -69,7 +69,7 @@ def wandb_run(
     try:
         run = wandb.init(
             name=folder.name,
-            dir=folder,
+            dir=folder.resolve(),
             project=settings.project or os.environ.get("WANDB_PROJECT", "layermix"),
             entity=settings.entity,
             mode="online" if mode == "online" else "offline",

@@ -83,7 +83,7 @@ def _draw_series(
         crowd: dict[str, Any] = {"ms": 3, "alpha": 0.5, "mew": 0} if len(rows) > 50 else {"ms": 6}
         axes.plot(x, rows[plot.y], ls="", **style | crowd)
     else:
-        axes.plot(x, rows[plot.y], **style | ({"marker": ""} if len(rows) > 90 else {}))
+        axes.plot(x, rows[plot.y], markevery=1 + len(rows) // 50 * 5, **style)
         if plot.low and plot.high:
             axes.fill_between(x, rows[plot.low], rows[plot.high], color=colour, alpha=0.2, lw=0)
 

@@ -61,7 +61,7 @@ class Findings:
 
 def readable(frame: DataFrame) -> DataFrame:
     """For people: every cell as text, with each `_low` and `_high` pair as one interval."""
-    columns = {}
+    columns: dict[str, list[str]] = {}
     for name in frame:
         cells = [_format(name, cell) for cell in frame[name].tolist()]
         if name.endswith("_low"):

@@ -1,0 +1,77 @@
+"""Could the result be an artefact? (Sections 5 and 7, Appendix P.)"""
+
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+from pandas import DataFrame
+
+from layermix.evaluation import Evaluation, Folds
+from layermix.probes import TopK
+from layermix.probes.base import PAPER_C
+from layermix.probes.metrics import auroc
+from layermix.reporting.findings import Findings, Table
+from layermix.reporting.tables import TITLES, verdict
+from layermix.studies.lab import Lab, View, logits_of, mixed
+
+SHUFFLES = 10
+
+
+def controls(lab: Lab) -> Findings:
+    view, evaluation, data = lab.view, lab.evaluation, lab.data
+    responses, pooling = lab.examples[0].responses, lab.settings.pooling
+    scores = {"L2-LR": view.held_out(view.l2lr())}
+    if responses:
+        scores["L2-LR, length regressed out"] = view.held_out(_without_length(view, responses))
+    measured = evaluation.measure(scores | evaluation.text_controls(responses))
+    rows = [
+        {"check": TITLES.get(key, key), "auroc": row.auroc} for key, row in measured.metrics.items()
+    ]
+
+    noise = []
+    for draw in range(SHUFFLES):
+        labels, logits = map(torch.from_numpy, evaluation.shuffle(lab.site, PAPER_C, draw))
+        noise.append(float(auroc(logits, labels, view.tests.cpu()).mean()))
+    rows.append({"check": "Random labels", "auroc": np.mean(noise), "sd": np.std(noise)})
+
+    protocols = []
+    split: Literal["grouped", "stratified"]
+    for split in ("grouped", "stratified"):
+        on = evaluation
+        if split != data.cv.split:
+            folds = Folds.split(data.labels, data.groups, replace(data.cv, split=split), data.seed)
+            on = Evaluation(data, lab.fitter, folds)
+        found = {
+            "nested": mixed(on, pooling, TopK()),
+            "plain": mixed(on, pooling, TopK(), nested=False),
+        }
+        metrics = on.measure(found | on.text_controls(responses)).metrics
+        protocols.append({"folds": split} | {key: row.auroc for key, row in metrics.items()})
+    return Findings(
+        "Controls",
+        f"{verdict(measured, 'L2-LR', f'At {lab.where}, L2-LR')} Random labels give {np.mean(noise):.3f}.",
+        [
+            Table(
+                "controls",
+                f"The probe beside what length, wording and {SHUFFLES} label shuffles give.",
+                DataFrame(rows),
+            ),
+            Table(
+                "controls_protocol",
+                "LayerMix's AUROC with its layers chosen within the training rows (nested) or on the "
+                "test folds (plain), and the text controls, under both kinds of folds.",
+                DataFrame(protocols),
+            ),
+        ],
+    )
+
+
+def _without_length(view: View, responses: list[str]) -> torch.Tensor:
+    """(fold, row) logits, after each channel's linear trend in the word count is removed."""
+    words, logits = view.x.new_tensor([len(response.split()) for response in responses]), []
+    for train, x in view.standardised():
+        length = words - words[train].mean()
+        slopes = length[train] @ x[train] / length[train].square().sum().clamp_min(1e-9)
+        logits.append(logits_of(x - length[:, None] * slopes, view.labels, train))
+    return torch.stack(logits)

@@ -1,0 +1,59 @@
+"""Which layers, and how many? (Section 3.3, Appendices B, M and O, Figure 2.)"""
+
+from pandas import DataFrame
+
+from layermix.evaluation import baseline_scores
+from layermix.probes import CohensD, TopK
+from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.tables import TITLES, layer_curve
+from layermix.studies.lab import Lab, layer_scores, mixed
+
+MOST = 7
+
+
+def layers(lab: Lab) -> Findings:
+    evaluation, pooling = lab.evaluation, lab.settings.pooling
+    curve = layer_scores(evaluation, pooling)
+    sizes = {k: mixed(evaluation, pooling, TopK(k)) for k in range(1, MOST + 1)}
+    rules = {
+        "LayerMix": sizes[5],
+        "Best layer by inner CV": sizes[1],
+        "First layer": curve.logits[0],
+        **{TITLES[key]: scores for key, scores in baseline_scores(curve).items()},
+        "Top 5 by Cohen's d": mixed(evaluation, pooling, CohensD()),
+        "Top 5 by Cohen's d, weighted": mixed(evaluation, pooling, CohensD(weighted=True)),
+    }
+    measured = evaluation.measure(rules)
+    frame = DataFrame(
+        {"rule": name, "auroc": row.auroc}
+        | ({} if name == "LayerMix" else measured.difference(name, "LayerMix")._asdict())
+        for name, row in measured.metrics.items()
+    )
+    frame["p_bonferroni"] = (frame["p_value"] * (len(frame) - 1)).clip(upper=1)
+    by_size = evaluation.measure({str(k): scores for k, scores in sizes.items()}).metrics
+    counts = DataFrame({"k": int(k), **row._asdict()} for k, row in by_size.items()).iloc[:, :4]
+
+    areas, chosen = frame.set_index("rule")["auroc"], [site.layer for site in curve.best(5)]
+    return Findings(
+        "Layers",
+        f"The best layers are {', '.join(map(str, chosen))}. LayerMix reaches an AUROC of {areas['LayerMix']:.3f}, "
+        f"against {areas['Oracle layer']:.3f} for the oracle layer and {areas['Middle layer']:.3f} for the middle one.",
+        [
+            layer_curve(curve, chosen, "LayerMix", areas["LayerMix"]),
+            Table(
+                "layer_rules",
+                "Ways to choose layers, with their differences from LayerMix by a paired bootstrap "
+                "of whole groups. Only the oracle sees the test folds.",
+                frame,
+            ),
+            Table(
+                "layer_counts",
+                "LayerMix by its number of layers, with 95% intervals.",
+                counts,
+                Plot(
+                    "lines", "k", "auroc", "Layers averaged, K", low="auroc_low", high="auroc_high"
+                ),
+                shown=False,
+            ),
+        ],
+    )

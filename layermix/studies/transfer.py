@@ -1,0 +1,196 @@
+"""Does a detector carry over to another dataset? (Section 7, Appendices E and F, Figure 6.)"""
+
+from itertools import permutations
+
+import numpy as np
+import torch
+from pandas import DataFrame
+from torch import Tensor
+from torch.nn import functional as F
+
+from layermix.datamodules.examples import number
+from layermix.datamodules.tables import canonical
+from layermix.evaluation import Evaluation
+from layermix.probes import DAFT, L2LR, Probe, VocabBridge
+from layermix.probes.algebra import principal_axes
+from layermix.probes.base import PAPER_C
+from layermix.probes.directions import mean_shift
+from layermix.probes.linear import Logistic
+from layermix.probes.scaler import Scaler
+from layermix.reporting.findings import Findings, Plot, Table
+from layermix.studies.lab import Lab, View, logits_of
+
+ADAPTATION_ROWS = (50, 100, 200, 500)
+PROCRUSTES_AXES, HALVINGS = 100, 10
+
+
+def transfer(lab: Lab) -> Findings:
+    views = [
+        lab.view,
+        *(View(Evaluation(other, lab.fitter), lab.site) for other in lab.data.others),
+    ]
+    named = dict(zip(lab.names, views, strict=True))
+    shifts = {name: _direction(view.x, view.labels) for name, view in named.items()}
+    pairs = DataFrame(
+        {"source": a, "target": b, "cosine": float(shifts[a] @ shifts[b])}
+        | _zero_shot(lab, named[a], named[b], a)
+        for a, b in permutations(named, 2)
+    )
+    cosines = pairs[pairs["source"] < pairs["target"]][["source", "target", "cosine"]].to_dict(
+        "records"
+    )
+    for name, examples in zip(lab.names, lab.examples, strict=True):
+        columns = {canonical(key): cells for key, cells in examples.extras.items()}
+        halves = _halves_cosine(named[name], columns.get(canonical(lab.settings.category_column)))
+        if halves is not None:
+            cosines.append({"source": name, "target": "its own category halves", "cosine": halves})
+
+    tables = [
+        Table(
+            "transfer",
+            "AUROC on the target of probes that saw only the source's labels, beside the target's own. "
+            "Procrustes also sees the target's rows, unlabelled.",
+            pairs,
+            Plot(
+                "scatter",
+                "cosine",
+                "l2lr",
+                "Cosine between the mean shifts",
+                "AUROC of L2-LR on the target",
+                by="source",
+                level=("Chance", 0.5),
+            ),
+        ),
+        Table(
+            "transfer_cosines",
+            f"Cosines between standardised mean shifts. Halves are averaged over {HALVINGS} random splits.",
+            DataFrame(cosines),
+        ),
+        _adaptation(named),
+    ]
+    if len(named) > 2:
+        rows = [{"target": name} | _from_the_rest(lab, named, name) for name in named]
+        caption = "AUROC on each dataset of probes trained on all the others. `span` reads only their mean shifts."
+        tables.append(Table("transfer_pooled", caption, DataFrame(rows)))
+    trend = (
+        f" Cosine and transfer correlate at r = {pairs['cosine'].corr(pairs['l2lr']):.2f}."
+        if len(named) > 2
+        else ""
+    )
+    return Findings(
+        "Transfer",
+        f"At {lab.where} of {lab.names[0]}, L2-LR averages an AUROC of {pairs['l2lr'].mean():.3f} across datasets, against "
+        f"{pairs['in_domain'].mean():.3f} within them. The mean shifts have a mean |cosine| of {pairs['cosine'].abs().mean():.2f}."
+        + (trend or " DAFT and the span detector need a third dataset."),
+        tables,
+    )
+
+
+def _direction(x: Tensor, labels: Tensor) -> Tensor:
+    return F.normalize(mean_shift(Scaler.of(x)(x), labels), dim=0)
+
+
+def _area(target: View, scores: Tensor) -> float:
+    return float(target.fold_auroc(scores).mean())
+
+
+@torch.no_grad()
+def _carried(lab: Lab, probe: Probe, sources: list[View], target: View, name: str) -> float:
+    """The AUROC on `target` of a probe trained on all rows of `sources`."""
+    first, *others = (view.evaluation.data for view in sources)
+    data = first.subset(first.train_rows)
+    data.others = others
+    fitted = lab.fitter.fit(probe, data.with_others(), None, f"transfer/{name}")
+    return _area(target, fitted.to(target.x.device)(target.x[:, None]))
+
+
+def _zero_shot(lab: Lab, source: View, target: View, name: str) -> dict[str, float]:
+    at, key = {"layer": lab.site.layer, "pooling": lab.site.pooling}, lab.names.index(name)
+    probes: dict[str, Probe] = {"l2lr": L2LR(**at)}  # type: ignore[arg-type]
+    if lab.data.unembedding:
+        probes["vocab_bridge"] = VocabBridge(**at)  # type: ignore[arg-type]
+    areas = {
+        kind: _carried(lab, probe, [source], target, f"{kind}_{key}")
+        for kind, probe in probes.items()
+    }
+    aligned = _area(target, procrustes(source.x, source.labels, target.x))
+    return areas | {"procrustes": aligned, "in_domain": _area(target, target.l2lr())}
+
+
+@torch.no_grad()
+def procrustes(source: Tensor, labels: Tensor, target: Tensor, k: int = PROCRUSTES_AXES) -> Tensor:
+    """(row,) logits of `target`, rotated so that its `k` principal axes best match the source's.
+
+    The datasets have no rows in common, so it is the axes that are aligned.
+    """
+    source, target = Scaler.of(source)(source), Scaler.of(target)(target)
+    theirs, ours = principal_axes(source, k)[1], principal_axes(target, k)[1]
+    left, _, right = torch.linalg.svd(ours.T @ theirs, full_matrices=False)
+    head = Logistic(theirs.shape[1]).to(source.device)
+    head.fit(source @ theirs, labels, PAPER_C)
+    return head(target @ ours @ left @ right)
+
+
+def _halves_cosine(view: View, categories: list[object] | None) -> float | None:
+    if categories is None:
+        return None
+    numbers, random, cosines = number(list(map(str, categories))), np.random.default_rng(0), []
+    x = Scaler.of(view.x)(view.x)
+    for _ in range(HALVINGS):
+        half = torch.from_numpy(random.permutation(numbers.max() + 1)[numbers] % 2 == 0).to(
+            x.device
+        )
+        if all(len(view.labels[rows].unique()) == 2 for rows in (half, ~half)):
+            first, second = (mean_shift(x[rows], view.labels[rows]) for rows in (half, ~half))
+            cosines.append(float(F.cosine_similarity(first, second, dim=0)))
+    return float(np.mean(cosines)) if cosines else None
+
+
+def _adaptation(named: dict[str, View]) -> Table:
+    rows = []
+    for (first, source), (second, target) in permutations(named.items(), 2):
+        x, labels = torch.cat([target.x, source.x]), torch.cat([target.labels, source.labels])
+        for count in target.sizes(ADAPTATION_ROWS):
+            masks = target.draw(count, 1)[0]
+            both = logits_of(x, labels, F.pad(masks, (0, len(source.x)), value=True))[
+                :, : len(target.x)
+            ]
+            alone = logits_of(target.x, target.labels, masks)
+            areas = {
+                "target_rows_alone": _area(target, alone),
+                "with_the_source": _area(target, both),
+            }
+            rows.append({"pair": f"{first} → {second}", "target_rows": count, **areas})
+    plot = Plot(
+        "lines",
+        "target_rows",
+        "with_the_source",
+        "Labelled rows of the target, beside the whole source",
+        by="pair",
+    )
+    return Table(
+        "transfer_adaptation",
+        "Held-out AUROC after refitting with some target rows.",
+        DataFrame(rows),
+        plot,
+    )
+
+
+@torch.no_grad()
+def _from_the_rest(lab: Lab, named: dict[str, View], name: str) -> dict[str, float]:
+    target, sources = named[name], [view for other, view in named.items() if other != name]
+    at, key = {"layer": lab.site.layer, "pooling": lab.site.pooling}, lab.names.index(name)
+    probes: dict[str, Probe] = {"l2lr": L2LR(**at), "daft": DAFT(**at)}  # type: ignore[arg-type]
+    areas = {
+        kind: _carried(lab, probe, sources, target, f"{kind}_without_{key}")
+        for kind, probe in probes.items()
+    }
+
+    x, labels = (
+        torch.cat([view.x for view in sources]),
+        torch.cat([view.labels for view in sources]),
+    )
+    scaler, head = Scaler.of(x), Logistic(len(sources)).to(x.device)
+    span = torch.stack([mean_shift(scaler(view.x), view.labels) for view in sources], dim=1)
+    head.fit(scaler(x) @ span, labels, 1.0)
+    return areas | {"span": _area(target, head(scaler(target.x) @ span))}
