@@ -22,11 +22,15 @@ def options(description: str | None, **extra: Any) -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=type(default), default=default)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print(f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
+    print(
+        f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+    )
     return parser.parse_args()
 
 
-def race(title: str, contenders: Mapping[str, Callable[[], Any]], rounds: int = 3) -> dict[str, Any]:
+def race(
+    title: str, contenders: Mapping[str, Callable[[], Any]], rounds: int = 3
+) -> dict[str, Any]:
     """Print each one's best time, and its ratio to the first's. Returns their last results.
 
     They take turns, so that a drift in the machine's speed falls on all alike.

@@ -26,7 +26,9 @@ def padded_batches(rows: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], A
     order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
     for start in range(0, len(order), BATCH):
         batch = order[start : start + BATCH]
-        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(rows[row]).long() for row in batch], True)
+        ids = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(rows[row]).long() for row in batch], True
+        )
         yield batch, ids, torch.tensor([len(rows[row]) - 1 for row in batch])
 
 
@@ -38,12 +40,18 @@ def last_states(network: Any, rows: Sequence[Sequence[int]]) -> np.ndarray:
     states = np.empty((len(rows), config.num_hidden_layers, config.hidden_size), np.float32)
     with torch.inference_mode():
         for batch, ids, last in padded_batches(rows):
-            layers = network(ids.to(network.device), use_cache=False, output_hidden_states=True).hidden_states
-            states[batch] = torch.stack([h[range(len(batch)), last] for h in layers[1:]], 1).float().cpu()
+            layers = network(
+                ids.to(network.device), use_cache=False, output_hidden_states=True
+            ).hidden_states
+            states[batch] = (
+                torch.stack([h[range(len(batch)), last] for h in layers[1:]], 1).float().cpu()
+            )
     return states
 
 
-def probabilities(x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray) -> np.ndarray:
+def probabilities(
+    x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> np.ndarray:
     model = make_pipeline(StandardScaler(), LogisticRegression(C=0.001, max_iter=1000))
     return model.fit(x[train], labels[train]).predict_proba(x[test])[:, 1]
 
@@ -53,13 +61,20 @@ def nested_layermix(states: np.ndarray, labels: np.ndarray, groups: np.ndarray) 
     layers = np.ascontiguousarray(states.swapaxes(0, 1))
 
     def splits(rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        folds = StratifiedGroupKFold(5, shuffle=True, random_state=0).split(rows, labels[rows], groups[rows])
+        folds = StratifiedGroupKFold(5, shuffle=True, random_state=0).split(
+            rows, labels[rows], groups[rows]
+        )
         return [(rows[train], rows[test]) for train, test in folds]
 
     def layermix(train: np.ndarray, test: np.ndarray) -> np.ndarray:
         inner = splits(train)
-        merit = [sum(roc_auc_score(labels[b], probabilities(x, labels, a, b)) for a, b in inner) for x in layers]
-        return np.mean([probabilities(layers[k], labels, train, test) for k in np.argsort(merit)[-5:]], axis=0)
+        merit = [
+            sum(roc_auc_score(labels[b], probabilities(x, labels, a, b)) for a, b in inner)
+            for x in layers
+        ]
+        return np.mean(
+            [probabilities(layers[k], labels, train, test) for k in np.argsort(merit)[-5:]], axis=0
+        )
 
     rows = np.arange(len(labels))
     areas = [roc_auc_score(labels[test], layermix(train, test)) for train, test in splits(rows)]
@@ -72,7 +87,9 @@ def main(source: str, model: str, dtype: str, stored: str) -> None:
     if not Path(stored).exists():
         from transformers import AutoModel, AutoTokenizer
 
-        ids = AutoTokenizer.from_pretrained(model)([f"{r['prompt']} {r['response']}" for r in rows])["input_ids"]
+        ids = AutoTokenizer.from_pretrained(model)(
+            [f"{r['prompt']} {r['response']}" for r in rows]
+        )["input_ids"]
         np.save(stored, last_states(AutoModel.from_pretrained(model, dtype=dtype), ids))
     labels, groups = (np.array([row[key] for row in rows]) for key in ("hallucinated", "group"))
     print(f"AUROC {nested_layermix(np.load(stored), labels, groups):.3f}")

@@ -31,7 +31,11 @@ TWINS = {
 
 
 def splits(partitions: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-    return [(np.flatnonzero((p >= 0) & (p != k)), np.flatnonzero(p == k)) for p in partitions for k in range(5)]
+    return [
+        (np.flatnonzero((p >= 0) & (p != k)), np.flatnonzero(p == k))
+        for p in partitions
+        for k in range(5)
+    ]
 
 
 def on_all_cores(function: Any, jobs: list[tuple[Any, ...]]) -> list[Any]:
@@ -41,26 +45,41 @@ def on_all_cores(function: Any, jobs: list[tuple[Any, ...]]) -> list[Any]:
 
 
 def scoring(x: np.ndarray, labels: np.ndarray, partitions: list[np.ndarray], rounds: int) -> None:
-    activations, jobs = Activations.from_array(x[:, None]), [(x, labels, *pair) for pair in splits(partitions)]
+    activations, jobs = (
+        Activations.from_array(x[:, None]),
+        [(x, labels, *pair) for pair in splits(partitions)],
+    )
     contenders = {
         "layermix": partial(score_layers, activations, labels, partitions, [Site(0)], 0.001),
-        "scikit-learn, single-threaded on all cores": partial(on_all_cores, plain.probabilities, jobs),
+        "scikit-learn, single-threaded on all cores": partial(
+            on_all_cores, plain.probabilities, jobs
+        ),
     }
     ours, _ = race(f"{len(jobs)} fits at {x.shape[0]} × {x.shape[1]}", contenders, rounds).values()
     train, test = splits(partitions)[0]
-    exact = make_pipeline(StandardScaler(), LogisticRegression(C=0.001, solver="newton-cg", tol=1e-8))
+    exact = make_pipeline(
+        StandardScaler(), LogisticRegression(C=0.001, solver="newton-cg", tol=1e-8)
+    )
     expected = exact.fit(x[train].astype(float), labels[train]).predict_proba(x[test])[:, 1]
-    print(f"  worst error against a converged float64 fit {np.abs(expit(ours[0].logits[0, test]) - expected).max():.1e}")
+    print(
+        f"  worst error against a converged float64 fit {np.abs(expit(ours[0].logits[0, test]) - expected).max():.1e}"
+    )
 
 
 @torch.no_grad()
-def solved(kind: type, x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray) -> float:
+def solved(
+    kind: type, x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> float:
     (probe := kind()).place([Site(0)], x.shape[1], None)
-    probe.solve({"hidden": torch.from_numpy(x[train, None]), "labels": torch.from_numpy(labels[train])})
+    probe.solve(
+        {"hidden": torch.from_numpy(x[train, None]), "labels": torch.from_numpy(labels[train])}
+    )
     return roc_auc_score(labels[test], probe(torch.from_numpy(x[test, None])))
 
 
-def twin(kind: type, x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray) -> float:
+def twin(
+    kind: type, x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> float:
     model = make_pipeline(StandardScaler(), *TWINS[kind]).fit(x[train], labels[train])
     return roc_auc_score(labels[test], getattr(model, "decision_function", model.predict)(x[test]))
 
@@ -79,13 +98,19 @@ def subspace(kind: type, x: np.ndarray, labels: np.ndarray, outer: np.ndarray, r
 
 if __name__ == "__main__":
     given = options(__doc__, rounds=3, only="scoring LDA PLS SVD")
-    data = load_data(DataSettings(source=given.source), LLMSettings(given.model, dtype="float32", format="plain"))
+    data = load_data(
+        DataSettings(source=given.source), LLMSettings(given.model, dtype="float32", format="plain")
+    )
     wide = data.activations.read([Site(layer) for layer in range(15, 23)]).flatten(1).numpy()
     folds = Folds.split(data.labels, data.groups, data.cv, 0)
     if "scoring" in given.only:
         for partitions in ([folds.outer, *folds.inner], [folds.outer]):
-            scoring(wide[:, : 7 * data.activations.width].copy(), data.labels, partitions, given.rounds)
+            scoring(
+                wide[:, : 7 * data.activations.width].copy(), data.labels, partitions, given.rounds
+            )
     for kind in TWINS:
         if kind.__name__ in given.only:
             rounds = 1 if kind is LDA else given.rounds
-            subspace(kind, wide[:4000, :4096].copy(), data.labels[:4000], folds.outer[:4000], rounds)
+            subspace(
+                kind, wide[:4000, :4096].copy(), data.labels[:4000], folds.outer[:4000], rounds
+            )

@@ -46,8 +46,14 @@ class RowByRow(Dataset):
     """The usual way, given the same files already mapped."""
 
     def __init__(self, data: ActivationDataModule, sites: list[Site]) -> None:
-        self.blocks, self.rows = [block.hidden for block in data.activations.blocks], data.validation_split()[0]
-        self.places, self.layers = data.activations.places.tolist(), slice(sites[0].layer, sites[-1].layer + 1)
+        self.blocks, self.rows = (
+            [block.hidden for block in data.activations.blocks],
+            data.validation_split()[0],
+        )
+        self.places, self.layers = (
+            data.activations.places.tolist(),
+            slice(sites[0].layer, sites[-1].layer + 1),
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,7 +61,12 @@ class RowByRow(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = int(self.rows[index])
         block, position = self.places[row]
-        return {"hidden": self.blocks[block][self.layers, position], "labels": LABELS[row], "groups": row, "rows": row}
+        return {
+            "hidden": self.blocks[block][self.layers, position],
+            "labels": LABELS[row],
+            "groups": row,
+            "rows": row,
+        }
 
 
 def drain(batches: Iterable[Any]) -> int:
@@ -67,8 +78,14 @@ def batches(root: Path, probe: Probe) -> None:
     probe.attach(data)
     data.trainer = Trainer(**QUIET, accelerator="cpu")
     data.trainer.strategy.connect(probe)
-    ours, theirs = data.train_dataloader(), DataLoader(RowByRow(data, probe.sites), 128, shuffle=True)
-    contenders = {"ActivationDataModule": lambda: drain(ours), "row-by-row Dataset": lambda: drain(theirs)}
+    ours, theirs = (
+        data.train_dataloader(),
+        DataLoader(RowByRow(data, probe.sites), 128, shuffle=True),
+    )
+    contenders = {
+        "ActivationDataModule": lambda: drain(ours),
+        "row-by-row Dataset": lambda: drain(theirs),
+    }
     counts = race(f"An epoch of batches of 128, {len(probe.sites)} of the layers", contenders)
     assert len(set(counts.values())) == 1
 
@@ -91,7 +108,10 @@ def memory(root: Path, name: str) -> None:
         fitter.fit(LayerMix(), data, evaluation.rank_all, "final")
     else:
         fitter.fit(CLAP(epochs=1), data, None, "final")
-    print(f"\n{name}: {peak[0] * 1024 / 1e9:.2f} GB of private memory, {time.perf_counter() - start:.0f} s", flush=True)
+    print(
+        f"\n{name}: {peak[0] * 1024 / 1e9:.2f} GB of private memory, {time.perf_counter() - start:.0f} s",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layermix.datamodules.errors import InputError
+from layermix.datamodules.kernels import allocate
 
 Pooling = Literal["last", "mean"]
 CHUNK_BYTES = 2**24
@@ -130,7 +131,12 @@ class Activations:
         starts = self._site_start[:, [self._column[site] for site in sites]]
         vectors = torch.from_numpy(starts[blocks] + self._row_start[rows[order], None])
 
-        out = torch.empty(len(rows), len(sites), self.width, dtype=self.dtype, pin_memory=pin)
+        shape = len(rows), len(sites), self.width
+        out = (
+            torch.empty(shape, dtype=self.dtype, pin_memory=True)
+            if pin
+            else allocate(shape, self.dtype)
+        )
         used, counts = np.unique(blocks, return_counts=True)
         if len(used) == 1:
             torch.index_select(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from layermix.datamodules.activations import Activations, Site
+from layermix.datamodules.kernels import allocate
 
 Batch = dict[str, Tensor]
 HOST_BYTES = 2**29
@@ -72,7 +73,7 @@ class Batches:
 
     def _copy_to_device(self) -> Tensor:
         shape = len(self.rows), len(self.sites), self.activations.width
-        copy = torch.empty(shape, dtype=self.activations.dtype, device=self.device)
+        copy = allocate(shape, self.activations.dtype, self.device)
         parts = copy.split(self.activations.chunk_rows(self.sites))
         for part, chunk in zip(parts, self.activations.chunks(self.sites, self.rows), strict=True):
             part.copy_(chunk)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from layermix.datamodules.kernels import product
+
 Operator = Callable[[Tensor], Tensor]
 PCA_STEPS = 4
 
@@ -35,13 +37,13 @@ def ritz_pairs(apply: Operator, start: Tensor, steps: int) -> tuple[Tensor, Tens
     for _ in range(steps):
         block = block[:, : width - basis.shape[1]]
         for _ in range(2):  # once is not enough when the block lies almost inside the basis
-            block = torch.linalg.qr(block - basis @ (basis.T @ block)).Q
+            block = torch.linalg.qr(block - product(basis, product(basis.T, block))).Q
         basis, block = torch.cat([basis, block], dim=1), apply(block)
         images = torch.cat([images, block], dim=1)
         if basis.shape[1] == width:
             break
-    values, vectors = torch.linalg.eigh(basis.T @ images)
-    return values.flip(0), basis @ vectors.flip(1)
+    values, vectors = torch.linalg.eigh(product(basis.T, images))
+    return values.flip(0), product(basis, vectors.flip(1))
 
 
 def random_block(like: Tensor, rows: int, count: int) -> Tensor:
@@ -57,19 +59,19 @@ def principal_axes(x: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]
     tall = x if len(x) >= x.shape[1] else x.T  # work on the shorter side
     side = tall.shape[1]
     if count and 2 * PCA_STEPS * (count + 12) < side:
-        start = tall.T @ random_block(x, len(tall), count + 12)
-        values, vectors = ritz_pairs(lambda v: tall.T @ (tall @ v), start, PCA_STEPS)
+        start = product(tall.T, random_block(x, len(tall), count + 12))
+        values, vectors = ritz_pairs(lambda v: product(tall.T, product(tall, v)), start, PCA_STEPS)
     else:
-        values, vectors = (part.flip(-1) for part in torch.linalg.eigh(tall.T @ tall))
+        values, vectors = (part.flip(-1) for part in torch.linalg.eigh(product(tall.T, tall)))
     kept = max(1, min(count or side, int((values > 1e-6 * values[0]).sum())))
     singular, vectors = values[:kept].clamp_min(1e-30).sqrt(), vectors[:, :kept]
-    return singular, vectors if tall is x else tall @ vectors / singular
+    return singular, vectors if tall is x else product(tall, vectors) / singular
 
 
 def gram_norm_squared(x: Tensor) -> Tensor:
     """‖XᵀX‖², from strips of one triangle of the smaller Gram matrix."""
     x, total = x if len(x) <= x.shape[1] else x.T, x.new_zeros(())
     for start in range(0, len(x), 256):
-        strip = (x[start : start + 256] @ x[start:].T).square()
+        strip = product(x[start : start + 256], x[start:].T).square()
         total += 2 * strip.sum() - strip[:, :256].sum()
     return total

@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from layermix.datamodules.kernels import allocate
+
 
 class Scaler(nn.Module):
     """Centres and scales each channel of a row of this shape, in float32."""
@@ -26,7 +28,10 @@ class Scaler(nn.Module):
         return scaler
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return (hidden - self.mean).div_(self.scale).to(self.mean.dtype)
+        if hidden.requires_grad:
+            return ((hidden - self.mean) / self.scale).to(self.mean.dtype)
+        out = allocate(hidden.shape, self.mean.dtype, hidden.device)
+        return torch.sub(hidden, self.mean, out=out).div_(self.scale)
 
     def fit(self, chunks: Iterable[Tensor]) -> None:
         """One pass over (chunk, site, width) pieces, merged by Chan's formula."""

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.datamodules.kernels import allocate, product
+
 TOLERANCE = 0.04
 MAX_STEPS = 2000
 HISTORY = 10
@@ -69,12 +71,13 @@ class _Standardised:
         # Raw second moments cancel in float32 when a channel is huge. A median centres it, and
         # unlike a mean it is not dragged off by an outlier that some problems never see.
         centre = _spread(hidden, 33).float().median(dim=-2, keepdim=True).values
-        self.x, self.centre = (hidden - centre).float(), centre.mT
+        self.x, self.centre = allocate(hidden.shape, torch.float32, hidden.device), centre.mT
+        torch.sub(hidden, centre, out=self.x)
         share = weights / weights.sum(dim=0)
-        self.mean = self.x.mT @ share
+        self.mean = product(self.x.mT, share)
         square = torch.zeros_like(self.mean)
-        for rows, part in zip(self.x.split(128, dim=-2), share.split(128), strict=True):
-            square += rows.square().mT @ part
+        for rows, part in zip(self.x.split(256, dim=-2), share.split(256), strict=True):
+            square += product(rows.square().mT, part)
         variance = square - self.mean.square()
         # A constant column gets scale 1 and weight 0, as in scikit-learn.
         self.inverse_scale = torch.where(variance > 1e-5 * square, variance.rsqrt(), 0)
@@ -82,12 +85,12 @@ class _Standardised:
     def forward(self, theta: Tensor) -> Tensor:
         """(..., width + 1, problem) parameters to (..., row, problem) logits."""
         raw = theta[..., :-1, :] * self.inverse_scale
-        return (self.x @ raw).add_(theta[..., -1:, :] - _dot(self.mean, raw))
+        return product(self.x, raw).add_(theta[..., -1:, :] - _dot(self.mean, raw))
 
     def backward(self, residual: Tensor) -> Tensor:
         """The transpose of `forward`."""
         total = residual.sum(dim=-2, keepdim=True)
-        raw = self.x.mT @ residual - self.mean * total
+        raw = product(self.x.mT, residual) - self.mean * total
         return torch.cat([raw * self.inverse_scale, total], dim=-2)
 
 
@@ -101,8 +104,8 @@ class _Preconditioner:
         sample = _spread(data.x, 8 * RANK)
         sample -= sample.mean(dim=-2, keepdim=True)
         sample *= data.inverse_scale.amin(dim=-1)[..., None, :] / sample.shape[-2] ** 0.5
-        sketch = torch.linalg.qr(sample @ _spread(sample, min(RANK, sample.shape[-1])).mT).Q
-        projected = sketch.mT @ sample
+        sketch = torch.linalg.qr(product(sample, _spread(sample, min(RANK, sample.shape[-1])).mT)).Q
+        projected = product(sketch.mT, sample)
         values, vectors = torch.linalg.eigh(projected @ projected.mT)
         # The floor keeps the operator positive definite in float32.
         self.values = values.clamp_min(1e-4 * values[..., -1:] + 1e-12)[..., None]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
+from layermix.datamodules.kernels import product
 from layermix.probes import directions
 from layermix.probes.algebra import principal_axes
 from layermix.probes.base import PAPER_C, Layer
@@ -25,7 +26,7 @@ class ProjectedProbe(FeatureProbe):
         self.head.scaler.fit(hidden.split(256))
         x = self.head.scaler(hidden)
         basis = self.basis(x, labels)
-        fit = fit_logistic(x @ basis, labels, None, self.C)
+        fit = fit_logistic(product(x, basis), labels, None, self.C)
         weight = fit.weight / fit.scale
         self.head.linear.weight.copy_((basis @ weight).T)
         self.head.linear.bias.copy_(fit.bias[0] - (fit.mean * weight).sum())

@@ -114,3 +114,16 @@ def test_with_free_attention_each_prefix_is_computed_once():
     tokens = branching_rows(0, 60)
     prefixes = {tuple(ids[: n + 1]) for ids, _ in tokens for n in range(len(ids))}
     assert sum(pack.length for pack in pack_trees(tokens, range(60), 10**6, 0)) == len(prefixes)
+
+
+def test_a_model_wide_enough_for_the_fast_products_equals_a_plain_pass():
+    network, tokens = (
+        tiny.model("qwen2", hidden_size=512, intermediate_size=512, head_dim=128),
+        branching_rows(0),
+    )
+    for name, bias in network.named_parameters():
+        bias.data.normal_(std=0.02 if "norm" not in name else 1)
+    extractor = Extractor(network)
+    for batch in extractor.plan(tokens, range(len(tokens))):
+        expected = one_by_one(network, [tokens[row] for row in rows_of(batch)])
+        assert tiny.relative_error(extractor.run(tokens, batch, SITES), expected) < 1e-4

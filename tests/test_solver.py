@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations
+from layermix.datamodules.kernels import product
 from layermix.probes import L2LR
 from layermix.probes.selection import score_layers
 from layermix.probes.solver import fit_logistic
@@ -105,3 +106,19 @@ def test_layer_scores_match_scikit_learn_under_each_partition():
             assert scores.auroc[layer] == pytest.approx(expected, abs=2e-3)
             again = roc_auc_score(labels[folds == 1], scores.logits[layer, folds == 1])
             assert scores.auroc[layer, 1] == pytest.approx(again)
+
+
+@pytest.mark.parametrize("layout", range(9))
+@pytest.mark.parametrize("lead", [(), (1,), (2,)])
+def test_a_fast_product_equals_torchs_in_any_layout(layout, lead):
+    def matrix(rows, columns, kind):
+        full = torch.randn(*lead, rows, 2 * columns)[..., ::2]
+        return [full.contiguous(), full.mT.contiguous().mT, full][kind]
+
+    a, b = matrix(700, 600, layout // 3), matrix(600, 48, layout % 3)
+    assert torch.allclose(product(a, b), (a.double() @ b.double()).float(), atol=1e-3)
+
+
+def test_a_large_batch_of_problems_matches_scikit_learn():
+    x, labels = correlated(1500, 800)
+    assert worst_gap(x, labels, np.arange(1500)[:, None] % 3 != np.arange(3), 0.001) < 2e-3

@@ -1,7 +1,7 @@
 """Running the decoder over packed rows and pooling each block's output."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from layermix.datamodules.activations import Site, require_finite
 from layermix.datamodules.errors import InputError
+from layermix.datamodules.kernels import HAS_ONEDNN, product
 from layermix.llm.packing import (
     Layout,
     Pack,
@@ -51,6 +53,19 @@ MAX_PACK_TOKENS = 4096
 
 class _DeepEnough(Exception):
     """Ends a forward pass after the last block that is read."""
+
+
+class _FastProducts(TorchFunctionMode):
+    """Sends a model's linear layers through `product`, without changing the model."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not F.linear or kwargs:
+            return function(*args, **kwargs or {})
+        x, weight, bias = (*args, None)[:3]
+        output = product(x.reshape(-1, x.shape[-1]), weight.T).view(*x.shape[:-1], -1)
+        return output if bias is None else output.add_(bias)
 
 
 class Extractor:
@@ -139,12 +154,17 @@ class Extractor:
     def decode(self, layout: Layout) -> Tensor:
         """(pack × token, width) states after the final norm."""
         # Padding on the right needs no mask: a causal model never looks at it.
-        output = self.decoder(
-            input_ids=torch.from_numpy(layout.ids).to(self.device),
-            use_cache=False,
-            **(self._tree_inputs(layout) if layout.is_tree else {}),
-        )
+        with self.fast_products():
+            output = self.decoder(
+                input_ids=torch.from_numpy(layout.ids).to(self.device),
+                use_cache=False,
+                **(self._tree_inputs(layout) if layout.is_tree else {}),
+            )
         return output.last_hidden_state.flatten(0, 1).to(self.device)
+
+    def fast_products(self) -> AbstractContextManager[Any]:
+        applies = HAS_ONEDNN and self.device.type == "cpu" and self.dtype == torch.float32
+        return _FastProducts() if applies else nullcontext()
 
     @contextmanager
     def watching(self, layers: Iterable[int], see: Callable[[int, Tensor], None]) -> Iterator[None]:

@@ -56,7 +56,10 @@ def _logits(extractor: Extractor, final: Tensor) -> Tensor:
     # Many models cap or scale their logits after the head. Swapping our states into a one-token
     # pass applies whatever this one does.
     head, token = extractor.model.get_output_embeddings(), final.new_zeros(1, 1, dtype=torch.long)
-    with head.register_forward_pre_hook(lambda _, inputs: (final[None].to(inputs[0].device),)):
+    with (
+        head.register_forward_pre_hook(lambda _, inputs: (final[None].to(inputs[0].device),)),
+        extractor.fast_products(),
+    ):
         return extractor.model(input_ids=token, use_cache=False).logits[0].to(final.device)
 
 

@@ -1,0 +1,42 @@
+"""Two things that torch does slowly on a CPU."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+
+
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> Tensor:
+    """`torch.empty`. numpy asks for huge pages, which makes the first write several times faster."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2**22 or torch.device(device).type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, with no gradient. MKL leaves AVX-512 unused on AMD, where oneDNN is twice as fast."""
+    rows, inner, columns = a.shape[-2], *b.shape[-2:]
+    single = a.numel() == rows * inner and b.numel() == inner * columns
+    # Each new shape costs oneDNN a compilation, which only a large product repays.
+    large = min(rows, columns) >= 16 and rows * inner * columns >= 2**24
+    if not (HAS_ONEDNN and a.is_cpu and a.dtype == b.dtype == torch.float32 and single and large):
+        return a @ b
+    shape = *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns
+    a, b = a.reshape(rows, inner), b.reshape(inner, columns)
+    # It would copy a transposed first argument, and does not copy a transposed second one.
+    result = _onednn(a, b) if a.is_contiguous() else _onednn(b.T, a.T).T
+    return result.contiguous().view(shape)
+
+
+def _onednn(a: Tensor, b: Tensor) -> Tensor:
+    b = b if b.T.is_contiguous() else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
