@@ -32,7 +32,8 @@ def compare(title: str, model: LanguageModel, tokens: Sequence[Tokens], rounds: 
     # transformers returns the last layer after the final norm, so it is left out.
     found, expected = found[:, : model.layers - 1], torch.from_numpy(expected[:, :-1])
     print(
-        f"  worst relative error {((found - expected).norm(dim=2) / expected.norm(dim=2)).max():.1e}"
+        "  worst relative error "
+        f"{((found - expected).norm(dim=2) / expected.norm(dim=2)).max():.1e}"
     )
 
 

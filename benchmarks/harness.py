@@ -23,7 +23,8 @@ def options(description: str | None, **extra: Any) -> argparse.Namespace:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     print(
-        f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+        f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch "
+        f"{torch.__version__}"
     )
     return parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""Layer scoring and the subspace methods against scikit-learn, on seven real layers side by side."""
+"""Layer scoring and the subspace methods against scikit-learn, on real layers side by side."""
 
 from functools import partial
 from typing import Any
@@ -62,7 +62,8 @@ def scoring(x: np.ndarray, labels: np.ndarray, partitions: list[np.ndarray], rou
     )
     expected = exact.fit(x[train].astype(float), labels[train]).predict_proba(x[test])[:, 1]
     print(
-        f"  worst error against a converged float64 fit {np.abs(expit(ours[0].logits[0, test]) - expected).max():.1e}"
+        "  worst error against a converged float64 fit "
+        f"{np.abs(expit(ours[0].logits[0, test]) - expected).max():.1e}"
     )
 
 

@@ -1,4 +1,7 @@
-"""Batches and private memory on a cache of 20,000 × 32 × 4,096 in bfloat16 (5 GB of disk). Linux only."""
+"""Batches and private memory on a cache of 20,000 × 32 × 4,096 in bfloat16.
+
+It needs Linux and 5 GB of disk.
+"""
 
 import multiprocessing
 import re
@@ -109,7 +112,8 @@ def memory(root: Path, name: str) -> None:
     else:
         fitter.fit(CLAP(epochs=1), data, None, "final")
     print(
-        f"\n{name}: {peak[0] * 1024 / 1e9:.2f} GB of private memory, {time.perf_counter() - start:.0f} s",
+        f"\n{name}: {peak[0] * 1024 / 1e9:.2f} GB of private memory, "
+        f"{time.perf_counter() - start:.0f} s",
         flush=True,
     )
 

@@ -10,6 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -20,6 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from layermix.datamodules.activations import Activations, Block, Origin, Site, raw_bytes
+from layermix.datamodules.errors import check_version
 from layermix.datamodules.files import atomically, remove_abandoned
 
 FORMAT_VERSION = 1
@@ -43,6 +45,10 @@ class ActivationCache:
         key = f"{FORMAT_VERSION} {origin.weights} {origin.dtype}"
         self._manifest = root / xxhash.xxh3_64_hexdigest(key.encode()) / MANIFEST
         self.folder = self._manifest.parent / score
+        if self._manifest.exists():
+            check_version(
+                _about(self._manifest)["format_version"], FORMAT_VERSION, str(self._manifest)
+            )
         self._verified: set[tuple[Path, Site]] = set()
 
     def missing(self, keys: Sequence[bytes], sites: Sequence[Site]) -> np.ndarray:
@@ -148,11 +154,20 @@ def list_entries(root: Path) -> list[CacheEntry]:
     """The folders under `root` that layermix made. Anything else there is the user's."""
     entries = []
     for manifest in sorted(root.glob(f"*/{MANIFEST}")):
-        about, folder = json.loads(manifest.read_text()), manifest.parent
+        about, folder = _about(manifest), manifest.parent
         rows = sum(map(_count_rows, folder.glob("*.safetensors")))
         size = sum(file.stat().st_size for file in folder.rglob("*"))
         entries.append(CacheEntry(folder, about["model"], about["dtype"], rows, size))
     return entries
+
+
+def _about(manifest: Path) -> dict[str, Any]:
+    """A damaged manifest costs only the entry's name: shards have checksums of their own."""
+    unknown = {"format_version": FORMAT_VERSION, "model": "?", "dtype": "?"}
+    try:
+        return unknown | json.loads(manifest.read_text())
+    except (ValueError, TypeError):
+        return unknown
 
 
 def _count_rows(shard: Path) -> int:

@@ -28,7 +28,7 @@ def as_prompt(value: Any, where: str) -> str:
 
 
 def read_messages(cell: Any, where: str) -> list[Message]:
-    """From a list, or its JSON, in OpenAI's form (`role`, `content`) or ShareGPT's (`from`, `value`)."""
+    """From a list, or its JSON, with `role` and `content`, or ShareGPT's `from` and `value`."""
     try:
         messages = []
         for message in json.loads(cell) if isinstance(cell, str) else cell:
@@ -39,7 +39,8 @@ def read_messages(cell: Any, where: str) -> list[Message]:
             messages.append({"role": ROLES.get(role, role), "content": clean(content)})
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(
-            f"{where}: expected text, or a list of messages that each have a `role` and a text `content`."
+            f"{where}: expected text, or a list of messages that each have a `role` and a text "
+            "`content`."
         ) from error
     return messages
 

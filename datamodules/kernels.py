@@ -15,7 +15,7 @@ HAS_ONEDNN = (
 def allocate(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """`torch.empty`. numpy asks for huge pages, which makes the first write several times faster."""
+    """`torch.empty`. numpy asks for huge pages, which makes the first write much faster."""
     size = math.prod(shape) * dtype.itemsize
     if size < 2**22 or torch.device(device).type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
@@ -23,7 +23,7 @@ def allocate(
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, with no gradient. MKL leaves AVX-512 unused on AMD, where oneDNN is twice as fast."""
+    """`a @ b`, with no gradient. On AMD, oneDNN is twice as fast: MKL leaves AVX-512 unused."""
     rows, inner, columns = a.shape[-2], *b.shape[-2:]
     single = a.numel() == rows * inner and b.numel() == inner * columns
     # Each new shape costs oneDNN a compilation, which only a large product repays.

@@ -45,7 +45,8 @@ def split_pairs(table: Table, named: TextColumns) -> Table | None:
     for row, (good, bad) in enumerate(zip(*answers, strict=True)):
         if not (good and bad):
             raise InputError(
-                f"{table.where(row)}: {wrong if good else right!r} is empty. Fill it in or remove the row."
+                f"{table.where(row)}: {wrong if good else right!r} is empty. Fill it in or remove "
+                "the row."
             )
     kept = {
         n: [c for c in cells for _ in "01"]

@@ -15,10 +15,13 @@ from layermix.datamodules.tables import Table
 
 # On normalised text, from its start: a hedge after an answer does not undo the answer.
 REFUSAL = re.compile(
-    r"(?:(?:i am|im) (?:\w+ )?)?sorry (?:for|but|i|as)\b|i apologi[sz]e\b|as an? (?:\w+ ){0,3}(?:ai|model|assistant)\b"
+    r"(?:(?:i am|im) (?:\w+ )?)?sorry (?:for|but|i|as)\b|i apologi[sz]e\b"
+    r"|as an? (?:\w+ ){0,3}(?:ai|model|assistant)\b"
     r"|(?:unfortunately |im afraid )?(?:i (?:do not|dont) (?:know|have|understand)"
-    r"|i (?:cannot|cant|can not|couldnt|could not) (?:answer|provide|help|assist|say|tell|find|access)"
-    r"|i have no (?:idea|comment|information)|(?:i am|im) (?:not sure|unsure|unable|not able|not aware))\b"
+    r"|i (?:cannot|cant|can not|couldnt|could not) "
+    r"(?:answer|provide|help|assist|say|tell|find|access)"
+    r"|i have no (?:idea|comment|information)"
+    r"|(?:i am|im) (?:not sure|unsure|unable|not able|not aware))\b"
 )
 
 

@@ -1,4 +1,4 @@
-"""The one reader of users' tables. It streams, and the cells of a text table stay text, as typed."""
+"""The one reader of users' tables. It streams, and the cells of a text table stay as typed."""
 
 import csv
 import json
@@ -149,7 +149,8 @@ def _delimited(name: str, file: IO[str], expected: set[str]) -> Iterator[Located
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(
-                f"{name}, line {line}: broken quoting ({error}). Enclose the field in double quotes, "
+                f"{name}, line {line}: broken quoting ({error}). Enclose the field in double "
+                "quotes, "
                 "and write each quote inside it twice."
             ) from error
 
@@ -207,7 +208,8 @@ def _under_header(
             len(cells) <= max(named, default=0) or any(map(str.strip, cells[len(header) :]))
         ):
             raise InputError(
-                f"{name}, {unit} {place}: {len(cells)} fields under a header of {len(header)}. {ragged_fix}"
+                f"{name}, {unit} {place}: {len(cells)} fields under a header of {len(header)}. "
+                f"{ragged_fix}"
             )
         cells += [""] * (len(header) - len(cells))
         # A column with no name is a spreadsheet's spare one, unless it holds something.

@@ -30,7 +30,8 @@ class Target:
         given = [rate for rate in (self.false_positive_rate, self.recall) if rate is not None]
         if len(given) > 1 or not all(0 < rate < 1 for rate in given):
             raise InputError(
-                "Give one of --threshold.false_positive_rate and --threshold.recall, between 0 and 1."
+                "Give one of --threshold.false_positive_rate and --threshold.recall, between 0 and "
+                "1."
             )
 
     def __bool__(self) -> bool:
@@ -69,7 +70,7 @@ class Calibration:
         return expit(self.slope * logits.astype(np.float64) + self.intercept)
 
     def threshold(self, target: Target) -> float:
-        """Scores above it are flagged. The rank is the conformal one, which errs on the safe side."""
+        """Scores above it are flagged. The rank is the conformal one: it errs on the safe side."""
         if target.recall:
             missed = math.floor((len(self.hallucinated) + 1) * (1 - target.recall) + 1e-9)
             return float(np.nextafter(self.hallucinated[max(missed, 1) - 1], 0))

@@ -26,7 +26,7 @@ from layermix.probes.base import Probe, rebuild
 
 
 class Answer(NamedTuple):
-    """A generated answer. An empty one has no state to read: its score is NaN, and it is flagged."""
+    """A generated answer. An empty one has no state to read: it scores NaN, and is flagged."""
 
     text: str
     score: float
@@ -44,7 +44,7 @@ class Detector:
     """Scores responses with the probability that they are hallucinated.
 
     Args:
-        probe: A trained probe. Until `calibrate` is called, scores are its own and have no threshold.
+        probe: A trained probe. Until `calibrate` is called, scores are raw, with no threshold.
         device: Where the model and the probe run. The default is the fastest.
         llm: Where to find the model and how to load it, if not as in training.
         model: The language model, if it is loaded already.
@@ -233,7 +233,8 @@ class Detector:
             if getattr(other, part) != getattr(self.origin, part):
                 raise InputError(
                     f"{other.model} does not have the {part} that this detector was trained on. "
-                    f"Name an unchanged copy of {self.origin.model} with --llm.name, or train again."
+                    f"Name an unchanged copy of {self.origin.model} with --llm.name, or train "
+                    "again."
                 )
 
     @property

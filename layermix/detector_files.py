@@ -36,7 +36,7 @@ def write(path: str | Path, description: dict[str, Any], tensors: dict[str, Tens
 
 
 def read(source: str | Path, trusted: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """From a detector folder, a run folder or the hub. Only a `trusted` download may name imports."""
+    """From a detector or run folder, or the hub. Only a `trusted` download may name imports."""
     folder = Path(source).expanduser()
     on_hub = isinstance(source, str) and re.fullmatch(HUB_ID, source) and not folder.parent.exists()
     if on_hub:
@@ -59,7 +59,8 @@ def read(source: str | Path, trusted: bool) -> tuple[dict[str, Any], dict[str, T
     )
     if on_hub and foreign and not trusted:
         raise InputError(
-            f"{source} would import {foreign[1]}. If you trust it, pass --llm.trust_remote_code true."
+            f"{source} would import {foreign[1]}. If you trust it, pass --llm.trust_remote_code "
+            "true."
         )
     return description, safetensors.torch.load(weights)
 

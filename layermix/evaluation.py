@@ -71,7 +71,7 @@ class Evaluation:
     def cross_validate(
         self, probe: Probe, name: str = "", standardise: bool = False
     ) -> CrossValidated:
-        """Choose layers and train on each fold's training rows alone, then predict its test rows."""
+        """Choose layers and train on each fold's training rows alone, then predict the rest."""
         logits, standardised = np.full((2, len(self.data.labels)), np.nan)
         fold_sites = []
         for fold, rank in enumerate(self.rank_within):
@@ -105,7 +105,7 @@ class Evaluation:
         }
 
     def shuffle(self, site: Site, C: float, draw: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Labels shuffled within folds, so that each keeps both classes, and L2-LR's logits for them."""
+        """Labels shuffled within folds, so that each keeps both classes, and L2-LR's logits."""
         data, outer = self.data, self.folds.outer
         labels, random = data.labels.copy(), np.random.default_rng([data.seed, draw])
         for fold in range(outer.max() + 1):

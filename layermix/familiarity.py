@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Familiarity(nn.Module):
-    """How much of a state lies outside the training rows' principal axes, at a probe's middle site."""
+    """How much of a probe's middle site lies outside the training rows' principal axes."""
 
     axes: Tensor
     limit: Tensor
@@ -44,7 +44,7 @@ class Familiarity(nn.Module):
             self.limit = self._distance(states[odd]).quantile(QUANTILE, interpolation="higher")
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """(batch,) True where (batch, site, width) lies further out than 99% of the training rows."""
+        """(batch,) True where (batch, site, width) lies beyond 99% of the training rows."""
         return self._distance(hidden) > self.limit
 
     def _distance(self, hidden: Tensor) -> Tensor:
@@ -56,7 +56,8 @@ def warn_if_unfamiliar(far: int, rows: int) -> None:
     if far > ALARMING_SHARE * rows:
         log.warning(
             "%d of %d rows lie far from what the detector was trained on, where 1%% is usual. Its "
-            "scores and threshold may not hold for them: label a few hundred and run `layermix adapt`.",
+            "scores and threshold may not hold for them: label a few hundred and run `layermix "
+            "adapt`.",
             far,
             rows,
         )

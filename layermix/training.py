@@ -1,6 +1,7 @@
 """Fitting probes with Lightning Trainers, one checkpoint each."""
 
 import copy
+import io
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -163,8 +164,10 @@ class _AtomicCheckpoints(TorchCheckpointIO):
     """Lightning's writer copies from the system's temporary folder, so a kill can tear a file."""
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        with atomically(Path(path)) as temporary, temporary.open("wb") as file:
-            torch.save(checkpoint, file)
+        # Through memory, since torch reports a full disk as an error of its own.
+        torch.save(checkpoint, buffer := io.BytesIO())
+        with atomically(Path(path)) as temporary:
+            temporary.write_bytes(buffer.getbuffer())
 
 
 def _listed(value: Any) -> list[Any]:

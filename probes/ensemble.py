@@ -125,7 +125,7 @@ class LayerMix(SolvedProbe):
 
 
 def mix_logits(logits: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The logit of the mean probability of (member, row) logits, exact where the sigmoid saturates."""
+    """The logit of the mean probability of (member, row), exact where the sigmoid saturates."""
     bonus = 0 if weights is None else weights.log()[:, None]
     yes, no = ((F.logsigmoid(side) + bonus).logsumexp(dim=0) for side in (logits, -logits))
     return yes - no

@@ -100,7 +100,7 @@ def score_layers(
         C: The inverse penalty.
         ranks: The sites are dealt out among these.
         progress: Show a progress bar.
-        updates: Fit on what each site's block adds, all poolings side by side, and not on its state.
+        updates: Fit on what each site's block adds, all poolings side by side.
     """
     ranks = ranks or Ranks()
     problems, mine = _Problems(labels, partitions, ranks.device), ranks.share(sites)

@@ -15,7 +15,7 @@ from layermix.probes.solver import fit_logistic
 
 
 class ProjectedProbe(FeatureProbe):
-    """Logistic regression on projections of the standardised states, stored as one weight vector."""
+    """Logistic regression on projections of the standardised states, stored as one vector."""
 
     def basis(self, x: Tensor, labels: Tensor) -> Tensor:
         """(feature, direction), from standardised (row, feature) training states."""

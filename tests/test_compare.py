@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,10 @@ def test_every_method_runs_on_text_or_says_why_not(cli, llama):
     Path("other.csv").write_text(
         "text,hallucinated\n" + "".join(f"row {i},{i % 2}\n" for i in range(40))
     )
-    quick = "{clap: {epochs: 1}, node: {epochs: 1}, ccs: {steps: 5}, haloscope: {passes: 1}, mlp: {epochs: 1}, daft: {epochs: 1}}"
+    quick = json.dumps(
+        {name: {"epochs": 1} for name in ("clap", "node", "mlp", "daft")}
+        | {"ccs": {"steps": 5}, "haloscope": {"passes": 1}}
+    )
     cli(
         "compare",
         "--llm.name",

@@ -1,4 +1,4 @@
-"""What is particular to each of the paper's trained methods. All keep the contract of test_probes."""
+"""What is particular to each trained method. All keep the contract of test_probes."""
 
 import numpy as np
 import pytest

@@ -77,8 +77,10 @@ def probe_names() -> list[str]:
 def bundled_probe(name: str) -> Probe:
     if name.lower() not in probe_names():
         raise InputError(
-            f"There is no probe named {name!r}. Choose from {', '.join(probe_names())}, or give the "
-            "import path of your own class. Methods that need no training run in `layermix compare`."
+            f"There is no probe named {name!r}. Choose from {', '.join(probe_names())}, or give "
+            "the "
+            "import path of your own class. Methods that need no training run in `layermix "
+            "compare`."
         )
     return instantiate(_read_yaml(str(BUNDLED / "probe" / f"{name.lower()}.yaml")))
 

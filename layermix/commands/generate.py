@@ -20,7 +20,8 @@ def main(args: list[str]) -> None:
         "--labeller",
         type=str | None,
         help="The import path of a function(question, answer, references) that returns True for "
-        "hallucinated, False for factual, or None to set the answer aside. Default: whole-word match.",
+        "hallucinated, False for factual, or None to set the answer aside. Default: whole-word "
+        "match.",
     )
     parser.add_argument("--seed", type=int, default=0, help="Seeds sampling.")
     parser.add_argument("--device", type=str | None, help="Default: the fastest.")

@@ -97,7 +97,8 @@ def job_parser(command: str, description: str | None) -> ArgumentParser:
         "--others",
         type=list[dict[str, Any] | str],
         default=[],
-        help="More datasets, for DAFT and the transfer and scaling studies: sources, or mappings of `data` options. Add one with --others+.",
+        help="More datasets, for DAFT and the transfer and scaling studies: sources, or mappings "
+        "of `data` options. Add one with --others+.",
     )
     parser.add_class_arguments(LLMSettings, "llm")
     parser.add_class_arguments(CrossValidation, "cv")

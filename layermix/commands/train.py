@@ -22,7 +22,8 @@ def show(run: Run, findings: Findings | None) -> None:
     chosen = layers["layer"][layers["chosen"] == 1]
     print(findings.headline)
     print(
-        f"Layers in the detector: {'all' if len(chosen) == len(layers) else ', '.join(map(str, chosen))}"
+        "Layers in the detector: "
+        f"{'all' if len(chosen) == len(layers) else ', '.join(map(str, chosen))}"
     )
     print(
         f"Threshold {reached.threshold:.3f}: flags {reached.recall:.0%} of held-out hallucinations "

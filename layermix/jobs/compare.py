@@ -180,7 +180,8 @@ def _findings(run: Run, outcomes: Outcomes, shuffled: Metrics) -> Findings:
     caption = (
         f"All methods on the same folds. Differences are from LayerMix, by {RESAMPLES:,} paired "
         "resamples of whole groups, with Holm's correction. Seconds cover all folds, without the "
-        "layer scoring that the methods share; methods that share a forward pass each show its whole time."
+        "layer scoring that the methods share; methods that share a forward pass each show its "
+        "whole time."
     )
     label = "AUROC, with its 95% interval"
     if REFERENCE not in outcomes.scores:

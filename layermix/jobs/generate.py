@@ -91,7 +91,8 @@ def _judge(labeller: Labeller, question: str, answer: str, references: Sequence[
         label = labeller(question, answer, references)
     except Exception as error:
         raise InputError(
-            f"--labeller failed on the answer to {question!r}: {error!r}. The answers so far are kept."
+            f"--labeller failed on the answer to {question!r}: {error!r}. The answers so far are "
+            "kept."
         ) from error
     if label not in (None, False, True):
         raise InputError(

@@ -172,7 +172,8 @@ def _require_apart(job: Job, examples: Examples, others: list[Examples]) -> None
     for settings, other in zip(job.others, others, strict=True):
         if shared := len(own.intersection(other.identities())):
             raise InputError(
-                f"--others {settings.source} shares {shared} rows with {job.data.source}, which would "
+                f"--others {settings.source} shares {shared} rows with {job.data.source}, which "
+                "would "
                 "leak into training. Remove them from one of the two."
             )
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Input:
-    """A file to score. Making one reads it through, so that its faults come before the slow work."""
+    """A file to score. Making one reads it through, so its faults come before the slow work."""
 
     def __init__(self, settings: DataSettings) -> None:
         self.settings, self.path = settings, Path(settings.source)

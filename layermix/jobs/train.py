@@ -124,7 +124,8 @@ def _write_predictions(
 def _results(metrics: dict[str, Metrics], titles: dict[str, str]) -> Table:
     frame = DataFrame({"method": titles[key], **row._asdict()} for key, row in metrics.items())
     caption = (
-        "Means over the test folds, with intervals from resampling whole groups. The oracle layer is "
+        "Means over the test folds, with intervals from resampling whole groups. The oracle layer "
+        "is "
         "chosen on those folds, so it peeks. Shuffled labels are fitted by L2-LR on that layer."
     )
     return Table("results", caption, frame)

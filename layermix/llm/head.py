@@ -73,7 +73,7 @@ def bare_head(extractor: Extractor) -> Any:
 
 @torch.no_grad()
 def unembedding(extractor: Extractor) -> Tensor:
-    """(vocabulary, width) on the CPU: maps a state of unit RMS to logits, the norm's gain included."""
+    """(vocabulary, width) on the CPU: maps a state of unit RMS to logits, with the norm's gain."""
     matrix = bare_head(extractor).weight.cpu().float()
     norms = (getattr(extractor.decoder, name, None) for name in FINAL_NORMS)
     norm = next((norm for norm in norms if norm is not None), torch.nn.Identity())

@@ -103,7 +103,7 @@ def _from_logits(
 
 
 def _contrast(log_q: Tensor, early_logits: Tensor, ids: Tensor) -> Tensor:
-    """(2, token): DoLa's divergence between two layers, and the token's gain from one to the other."""
+    """(2, token): DoLa's divergence between two layers, and the token's gain between them."""
     size, parts = CACHE_TOKENS if log_q.is_cpu else len(ids), []
     for late, early, chosen in zip(
         *(x.split(size) for x in (log_q, early_logits, ids)), strict=True
@@ -120,7 +120,7 @@ def _contrast(log_q: Tensor, early_logits: Tensor, ids: Tensor) -> Tensor:
 
 @contextmanager
 def _own_attention(extractor: Extractor, layer: int, found: list[Tensor]) -> Iterator[None]:
-    """Collect the (pack × token, head) diagonal of one layer's attention, which only eager shows."""
+    """Collect the (pack × token, head) diagonal of one layer's eager attention."""
 
     def keep(module: Any, inputs: Any, output: Any) -> None:
         if isinstance(output, tuple) and getattr(output[-1], "ndim", 0) == 4:

@@ -50,7 +50,8 @@ def controls(lab: Lab) -> Findings:
         protocols.append({"folds": split} | {key: row.auroc for key, row in metrics.items()})
     return Findings(
         "Controls",
-        f"{verdict(measured, 'L2-LR', f'At {lab.where}, L2-LR')} Random labels give {np.mean(noise):.3f}.",
+        f"{verdict(measured, 'L2-LR', f'At {lab.where}, L2-LR')} Random labels give "
+        f"{np.mean(noise):.3f}.",
         [
             Table(
                 "controls",
@@ -59,7 +60,8 @@ def controls(lab: Lab) -> Findings:
             ),
             Table(
                 "controls_protocol",
-                "LayerMix's AUROC with its layers chosen within the training rows (nested) or on the "
+                "LayerMix's AUROC with its layers chosen within the training rows (nested) or on "
+                "the "
                 "test folds (plain), and the text controls, under both kinds of folds.",
                 DataFrame(protocols),
             ),

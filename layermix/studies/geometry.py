@@ -65,13 +65,16 @@ def geometry(lab: Lab) -> Findings:
     }
     return Findings(
         "Geometry",
-        f"At {lab.where}, the mean shift alone gives an AUROC of {alone:.3f}, against {full:.3f} for "
-        f"L2-LR. Without it L2-LR gets {linear:.3f}, which is chance by construction, and an MLP gets {network:.3f}.",
+        f"At {lab.where}, the mean shift alone gives an AUROC of {alone:.3f}, against {full:.3f} "
+        "for "
+        f"L2-LR. Without it L2-LR gets {linear:.3f}, which is chance by construction, and an MLP "
+        f"gets {network:.3f}.",
         [
             Table(
                 "geometry",
                 "Removing the training mean shift makes the training centroids equal, so the best "
-                "linear probe is zero whatever the data. Only the MLP shows whether anything is left.",
+                "linear probe is zero whatever the data. Only the MLP shows whether anything is "
+                "left.",
                 frame,
                 Plot(
                     "intervals",
@@ -85,7 +88,8 @@ def geometry(lab: Lab) -> Findings:
             ),
             Table(
                 "geometry_summary",
-                "Cohen's d and the share of variance are of held-out rows along the mean shift. The "
+                "Cohen's d and the share of variance are of held-out rows along the mean shift. "
+                "The "
                 "Fisher gap is L2-LR minus the mean shift alone.",
                 DataFrame([summary]),
             ),
@@ -97,7 +101,7 @@ def geometry(lab: Lab) -> Findings:
 
 
 def _decompose(x: Tensor, labels: Tensor, train: Tensor) -> tuple[Tensor, Tensor]:
-    """All rows' (row,) position along the training rows' mean shift, and (row, width) what is left."""
+    """(row,) positions along the training rows' mean shift, and (row, width) what is left."""
     unit = F.normalize(mean_shift(x[train], labels[train]), dim=0)
     projection = x @ unit
     return projection, x - projection[:, None] * unit

@@ -36,8 +36,10 @@ def layers(lab: Lab) -> Findings:
     areas, chosen = frame.set_index("rule")["auroc"], [site.layer for site in curve.best(5)]
     return Findings(
         "Layers",
-        f"The best layers are {', '.join(map(str, chosen))}. LayerMix reaches an AUROC of {areas['LayerMix']:.3f}, "
-        f"against {areas['Oracle layer']:.3f} for the oracle layer and {areas['Middle layer']:.3f} for the middle one.",
+        f"The best layers are {', '.join(map(str, chosen))}. LayerMix reaches an AUROC of "
+        f"{areas['LayerMix']:.3f}, "
+        f"against {areas['Oracle layer']:.3f} for the oracle layer and {areas['Middle layer']:.3f} "
+        "for the middle one.",
         [
             layer_curve(curve, chosen, "LayerMix", areas["LayerMix"]),
             Table(

@@ -88,13 +88,16 @@ def steering(lab: Lab) -> Findings:
     return Findings(
         "Steering",
         f"On {len(wins)} questions MC1 is {unedited:.3f} unedited. Along the mean shift at layer "
-        f"{' or '.join(map(str, sorted(set(layers))))}, it is {sweep[0, 0]:.3f} at α = {alphas[0]:g} and "
+        f"{' or '.join(map(str, sorted(set(layers))))}, it is {sweep[0, 0]:.3f} at α = "
+        f"{alphas[0]:g} and "
         f"{sweep[0, -1]:.3f} at α = {alphas[-1]:g}.{said}",
         [
             Table(
                 "steering",
-                "The share of questions whose factual answer is strictly the likeliest, under the edit "
-                f"h − α·δ, with α in {unit}. Each half of the questions is steered by directions from "
+                "The share of questions whose factual answer is strictly the likeliest, under the "
+                "edit "
+                f"h − α·δ, with α in {unit}. Each half of the questions is steered by directions "
+                "from "
                 "the other half. The band spans the random directions.",
                 frame,
                 Plot(

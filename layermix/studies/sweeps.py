@@ -69,8 +69,10 @@ def sparsity(lab: Lab) -> Findings:
     }
     return Findings(
         "Sparsity",
-        f"At {lab.where}, the top {shown} of {width} neurons give an AUROC of {top:.3f} and {shown} random ones "
-        f"{chance:.3f}, against {full:.3f} for all. Of the top {overlap['top']}, {overlap['in_every_fold']} are the same in every fold.",
+        f"At {lab.where}, the top {shown} of {width} neurons give an AUROC of {top:.3f} and "
+        f"{shown} random ones "
+        f"{chance:.3f}, against {full:.3f} for all. Of the top {overlap['top']}, "
+        f"{overlap['in_every_fold']} are the same in every fold.",
         [
             Table(
                 "sparsity",
@@ -106,7 +108,8 @@ def linearity(lab: Lab) -> Findings:
     mlp, paper, tuned = frame["auroc"]
     return Findings(
         "Linearity",
-        f"At {lab.where}, an MLP reaches an AUROC of {mlp:.3f}, against {paper:.3f} for L2-LR and {tuned:.3f} at its best C.",
+        f"At {lab.where}, an MLP reaches an AUROC of {mlp:.3f}, against {paper:.3f} for L2-LR and "
+        f"{tuned:.3f} at its best C.",
         [
             Table(
                 "linearity",
@@ -135,13 +138,15 @@ def label_efficiency(lab: Lab) -> Findings:
     ahead = ", ".join(map(str, linear.index[low_rank > linear]))
     return Findings(
         "Label efficiency",
-        f"At {lab.where}, L2-LR goes from an AUROC of {linear.iloc[0]:.3f} with {linear.index[0]} labels to "
+        f"At {lab.where}, L2-LR goes from an AUROC of {linear.iloc[0]:.3f} with {linear.index[0]} "
+        "labels to "
         f"{linear.iloc[-1]:.3f} with {linear.index[-1]}. PLS-DA is "
         + (f"ahead at {ahead} labels." if ahead else "never ahead."),
         [
             Table(
                 "label_efficiency",
-                "Training on fewer rows, drawn by whole groups; ± one standard deviation over folds and draws.",
+                "Training on fewer rows, drawn by whole groups; ± one standard deviation over "
+                "folds and draws.",
                 frame,
                 _curve("labels", x_label="Labelled rows", by="probe"),
                 shown=False,

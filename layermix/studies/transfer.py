@@ -48,7 +48,8 @@ def transfer(lab: Lab) -> Findings:
     tables = [
         Table(
             "transfer",
-            "AUROC on the target of probes that saw only the source's labels, beside the target's own. "
+            "AUROC on the target of probes that saw only the source's labels, beside the target's "
+            "own. "
             "Procrustes also sees the target's rows, unlabelled.",
             pairs,
             Plot(
@@ -63,14 +64,17 @@ def transfer(lab: Lab) -> Findings:
         ),
         Table(
             "transfer_cosines",
-            f"Cosines between standardised mean shifts. Halves are averaged over {HALVINGS} random splits.",
+            f"Cosines between standardised mean shifts. Halves are averaged over {HALVINGS} random "
+            "splits.",
             DataFrame(cosines),
         ),
         _adaptation(named),
     ]
     if len(named) > 2:
         rows = [{"target": name} | _from_the_rest(lab, named, name) for name in named]
-        caption = "AUROC on each dataset of probes trained on all the others. `span` reads only their mean shifts."
+        caption = (
+            "AUROC of probes trained on all other datasets. Span reads only their mean shifts."
+        )
         tables.append(Table("transfer_pooled", caption, DataFrame(rows)))
     trend = (
         f" Cosine and transfer correlate at r = {pairs['cosine'].corr(pairs['l2lr']):.2f}."
@@ -79,8 +83,10 @@ def transfer(lab: Lab) -> Findings:
     )
     return Findings(
         "Transfer",
-        f"At {lab.where} of {lab.names[0]}, L2-LR averages an AUROC of {pairs['l2lr'].mean():.3f} across datasets, against "
-        f"{pairs['in_domain'].mean():.3f} within them. The mean shifts have a mean |cosine| of {pairs['cosine'].abs().mean():.2f}."
+        f"At {lab.where} of {lab.names[0]}, L2-LR averages an AUROC of {pairs['l2lr'].mean():.3f} "
+        "across datasets, against "
+        f"{pairs['in_domain'].mean():.3f} within them. The mean shifts have a mean |cosine| of "
+        f"{pairs['cosine'].abs().mean():.2f}."
         + (trend or " DAFT and the span detector need a third dataset."),
         tables,
     )
