@@ -9,12 +9,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from safetensors import safe_open
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import options, race
@@ -72,6 +74,16 @@ class RowByRow(Dataset):
         }
 
 
+class SliceByRow(RowByRow):
+    """The same through safetensors' own slices."""
+
+    def __init__(self, data: ActivationDataModule, sites: list[Site], root: Path) -> None:
+        super().__init__(data, sites)
+        self.blocks = [
+            safe_open(path, "pt").get_slice("hidden") for path in root.glob("*/*.safetensors")
+        ]
+
+
 def drain(batches: Iterable[Any]) -> int:
     return sum(len(batch["hidden"]) for batch in batches)
 
@@ -81,14 +93,14 @@ def batches(root: Path, probe: Probe) -> None:
     probe.attach(data)
     data.trainer = Trainer(**QUIET, accelerator="cpu")
     data.trainer.strategy.connect(probe)
-    ours, theirs = (
-        data.train_dataloader(),
-        DataLoader(RowByRow(data, probe.sites), 128, shuffle=True),
-    )
-    contenders = {
-        "ActivationDataModule": lambda: drain(ours),
-        "row-by-row Dataset": lambda: drain(theirs),
+    loaders = {
+        "ActivationDataModule": data.train_dataloader(),
+        "row by row, from mapped tensors": DataLoader(RowByRow(data, probe.sites), 128, True),
+        "row by row, from safetensors slices": DataLoader(
+            SliceByRow(data, probe.sites, root), 128, True
+        ),
     }
+    contenders = {name: partial(drain, loader) for name, loader in loaders.items()}
     counts = race(f"An epoch of batches of 128, {len(probe.sites)} of the layers", contenders)
     assert len(set(counts.values())) == 1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from layermix.datamodules.kernels import allocate
 
 Pooling = Literal["last", "mean"]
 CHUNK_BYTES = 2**24
+RUN_BYTES = 2**16
 
 
 class Site(NamedTuple):
@@ -126,29 +128,26 @@ class Activations:
     ) -> Tensor:
         """Copy out (row, site, width) in the stored precision, into pinned memory if `pin`."""
         rows = np.arange(len(self)) if rows is None else rows
-        order = np.argsort(self._block[rows], kind="stable")
-        blocks = self._block[rows[order]]
+        blocks, shape = self._block[rows], (len(rows), len(sites), self.width)
         starts = self._site_start[:, [self._column[site] for site in sites]]
-        vectors = torch.from_numpy(starts[blocks] + self._row_start[rows[order], None])
-
-        shape = len(rows), len(sites), self.width
+        vectors = torch.from_numpy(starts[blocks] + self._row_start[rows, None])
         out = (
             torch.empty(shape, dtype=self.dtype, pin_memory=True)
             if pin
             else allocate(shape, self.dtype)
         )
-        used, counts = np.unique(blocks, return_counts=True)
-        if len(used) == 1:
-            torch.index_select(
-                self._vectors[used[0]], 0, vectors.flatten(), out=out.view(-1, self.width)
-            )
+
+        # Long runs of rows from one block are copied once, straight into place.
+        edges = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1)).tolist()
+        if len(edges) <= 2 + out.nbytes // RUN_BYTES:
+            for start, stop in pairwise(edges):
+                source, place = self._vectors[blocks[start]], out[start:stop].view(-1, self.width)
+                torch.index_select(source, 0, vectors[start:stop].flatten(), out=place)
             return out
-        sizes = counts.tolist()
-        for block, wanted, targets in zip(
-            used, vectors.split(sizes), torch.from_numpy(order).split(sizes), strict=True
-        ):
-            states = self._vectors[block].index_select(0, wanted.flatten())
-            out.index_copy_(0, targets, states.view(-1, len(sites), self.width))
+        for block in np.unique(blocks):
+            targets = torch.from_numpy(np.flatnonzero(blocks == block))
+            states = self._vectors[block].index_select(0, vectors[targets].flatten())
+            out.index_copy_(0, targets, states.view(-1, *shape[1:]))
         return out
 
 

@@ -1,6 +1,8 @@
 """Two things that torch does slowly on a CPU."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,14 +14,28 @@ HAS_ONEDNN = (
 )
 
 
+_spare: deque[np.ndarray] = deque(maxlen=2)
+
+
 def allocate(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """`torch.empty`. numpy asks for huge pages, which makes the first write much faster."""
+    """`torch.empty`, without the page faults that cost more than a copy into it.
+
+    numpy asks for huge pages, and memory that no tensor uses any longer serves the next batch.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size < 2**22 or torch.device(device).type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+    try:
+        memory = _spare.pop()
+    except IndexError:
+        memory = np.empty(0, np.uint8)
+    memory = memory if len(memory) == size else np.empty(size, np.uint8)
+    lent = memory[:]
+    if size <= 2**27:
+        weakref.finalize(lent, _spare.append, memory)
+    return torch.from_numpy(lent).view(dtype).view(shape)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

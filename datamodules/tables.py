@@ -74,7 +74,7 @@ def join_columns(
     ours: Mapping[str, Sequence[Any]],
     taken: Collection[str] = (),
 ) -> dict[str, Sequence[Any]]:
-    """The user's columns, then ours. One of theirs with a name of ours or `taken` gains `input_`."""
+    """The user's columns, then ours. One of theirs named as ours or `taken` gains `input_`."""
     joined = {}
     for name, cells in theirs.items():
         if name in ours or canonical(name) in taken:

@@ -10,6 +10,7 @@ import transformers
 
 from layermix import DataSettings, InputError, LLMSettings, load_data
 from layermix.datamodules.activations import Activations, Block, Site
+from layermix.datamodules.kernels import allocate
 from layermix.llm import caching
 from layermix.llm.extractor import Extractor
 from layermix.llm.packing import rows_of
@@ -88,16 +89,16 @@ def test_whatever_changes_a_vector_is_a_miss(change, tmp_path, computed, monkeyp
 
 
 def test_a_large_file_edited_in_place_is_hashed_again(tmp_path):
-    from layermix.llm.weights import weights_digest
+    from layermix.llm.weights import ModelFiles
 
     folder = Path(tiny.save(tmp_path / "model", tiny.model(vocab_size=70_000)))
-    first = weights_digest(str(folder), None, tmp_path / "memo")
+    first = ModelFiles(str(folder), None).digest(tmp_path / "memo")
     assert len(list((tmp_path / "memo").iterdir())) == 1
-    assert weights_digest(str(folder), None, tmp_path / "memo") == first
+    assert ModelFiles(str(folder), None).digest(tmp_path / "memo") == first
     stat = (folder / "model.safetensors").stat()
     tiny.model(vocab_size=70_000, seed=1).save_pretrained(folder)
     os.utime(folder / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert weights_digest(str(folder), None, tmp_path / "memo") != first
+    assert ModelFiles(str(folder), None).digest(tmp_path / "memo") != first
 
 
 def test_changed_added_and_repeated_rows_cost_only_themselves(llama, computed):
@@ -197,3 +198,18 @@ def test_any_rows_and_sites_are_read_from_any_blocks(seed):
     wanted, layers = random.integers(30, size=17), random.permutation(4)[:3]
     found = Activations(blocks, places, sites).read([sites[i] for i in layers], wanted)
     assert torch.equal(found, hidden[wanted][:, layers])
+
+
+def test_memory_is_lent_again_only_when_no_view_of_it_is_left():
+    kept = allocate((2**21,), torch.float32).fill_(1)[5:].numpy()
+    allocate((2**21,), torch.float32).fill_(2)
+    assert kept.max() == 1
+    address = allocate((2**21,), torch.float32).data_ptr()
+    assert allocate((2**21,), torch.float32).data_ptr() == address
+
+
+def test_wide_rows_are_read_from_any_blocks():
+    hidden, sites = torch.randn(3, 2, 9, 20_000), [Site(0), Site(1)]
+    places = np.random.default_rng(0).integers((3, 9), size=(30, 2))
+    found = Activations([Block(sites, block) for block in hidden], places, sites).read(sites[::-1])
+    assert torch.equal(found, hidden[places[:, 0], :, places[:, 1]].flip(1))

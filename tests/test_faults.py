@@ -1,5 +1,6 @@
 """Kills, full disks, rivals and a missing hub, with real processes. The long ones are `slow`."""
 
+import hashlib
 import http.server
 import os
 import random
@@ -188,7 +189,7 @@ def hub(llama, tmp_path):
                     "GatedRepo" if gated else "EntryNotFound" if name else "RepoNotFound",
                 )
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", f'"{name and name[1]}"')
+            self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
             self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
             if self.command == "GET":

@@ -24,11 +24,9 @@ from layermix.llm.packing import Pack, halve, rows_of, size_of
 from layermix.llm.settings import LLMSettings
 from layermix.llm.tokens import TextEncoder, Tokens
 from layermix.llm.weights import (
+    ModelFiles,
     explain_failure,
     holds_weights,
-    resolve_revision,
-    weight_files,
-    weights_digest,
 )
 
 T = TypeVar("T")
@@ -58,11 +56,8 @@ class LanguageModel:
         folder = Path(settings.name).expanduser()
         self.name = str(folder.resolve()) if folder.is_dir() else settings.name
         with _loading(self.name):
-            commit = resolve_revision(self.name, settings.revision)
-            self._source: dict[str, Any] = {
-                "revision": commit,
-                "trust_remote_code": settings.trust_remote_code,
-            }
+            self.files = ModelFiles(self.name, settings.revision)
+            self._source = self.files.options | {"trust_remote_code": settings.trust_remote_code}
             self.config = config = transformers.AutoConfig.from_pretrained(
                 self.name, **self._source
             )
@@ -70,7 +65,7 @@ class LanguageModel:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._source)
             text_config = config.get_text_config()
             self.encoder = _encoder(settings, tokenizer, text_config, plain_template)
-            weights = weights_digest(self.name, commit, cache_root(cache_dir) / "digests")
+            weights = self.files.digest(cache_root(cache_dir) / "digests")
 
         self.layers: int = text_config.num_hidden_layers
         self.width: int = text_config.hidden_size
@@ -78,7 +73,7 @@ class LanguageModel:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.origin = Origin(
             model=self.name,
-            revision=commit,
+            revision=self.files.commit,
             weights=weights,
             tokenizer=self.encoder.digest(),
             dtype=dtype,
@@ -113,7 +108,7 @@ class LanguageModel:
 
     def adopt(self, model: Any) -> None:
         """Use a model that is already loaded, in place of loading these weights again."""
-        if not holds_weights(model, weight_files(self.name, self.origin.revision)):
+        if not holds_weights(model, self.files.weights()):
             raise InputError(f"The model that was passed does not have the weights of {self.name}.")
         if model.training:
             raise InputError("The model that was passed is in training mode. Call its `eval()`.")
@@ -192,7 +187,7 @@ def _loading(name: str) -> Iterator[None]:
 def require_reachable(name: str) -> None:
     """Raise now if a model that will be needed later cannot be found."""
     with _loading(name):
-        resolve_revision(str(Path(name).expanduser()), None)
+        ModelFiles(str(Path(name).expanduser()), None)
 
 
 def unless_out_of_memory(compute: Callable[[], T], rows: int) -> T | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import xxhash
-from huggingface_hub import errors
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 from safetensors.torch import load_file
 from transformers.utils.hub import cached_file
 
@@ -28,41 +28,68 @@ WEIGHT_FILES = (
 )
 
 
-def resolve_revision(name: str, revision: str | None) -> str | None:
-    """The hub commit that `revision` names now, or None for a local folder."""
-    config = cached_file(name, "config.json", revision=revision)
-    if config is None:
-        raise InputError(
-            f"{name} has no config.json. Name a model saved by transformers; merge a PEFT adapter "
-            "into its base model first."
+class ModelFiles:
+    """One commit of a model on the hub, or a local folder, whose `commit` is None."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self.commit, is_folder = name, revision, Path(name).is_dir()
+        self.offline = is_folder or not _hub_answers(name, revision)
+        config = self._fetch("config.json")
+        if config is None:
+            raise InputError(
+                f"{name} has no config.json. Name a model saved by transformers; merge a PEFT "
+                "adapter into its base model first."
+            )
+        self.config, self.commit = config, None if is_folder else config.parent.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For transformers' loaders."""
+        return {"revision": self.commit, "local_files_only": self.offline}
+
+    def weights(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be."""
+        main = next(
+            filter(None, (self._fetch(file, required=False) for file in WEIGHT_FILES)), None
         )
-    return None if Path(name).is_dir() else Path(config).parent.name
+        if main is None:
+            raise InputError(
+                f"{self.name} has no weights here: expected one of {', '.join(WEIGHT_FILES)}. If "
+                "it is on the hub, check the connection."
+            )
+        if main.suffix != ".json":
+            return [main]
+        names = sorted(set(json.loads(main.read_text())["weight_map"].values()))
+        with ThreadPoolExecutor() as pool:
+            return [*filter(None, pool.map(self._fetch, names))]
+
+    def digest(self, memo: Path) -> str:
+        """Of all that decides the model's outputs. `memo` remembers large files' hashes."""
+        files, folder = [self.config, *self.weights()], self.config.parent
+        if self.commit is None:  # transformers also loads an adapter or code that lies there
+            files += sorted([*folder.glob("adapter_*"), *folder.glob("modeling_*.py")])
+        with ThreadPoolExecutor() as pool:
+            hashes = pool.map(partial(_sha256, memo=memo), files)
+        return xxhash.xxh3_128_hexdigest(" ".join(hashes).encode())
+
+    def _fetch(self, file: str, required: bool = True) -> Path | None:
+        strict = {
+            f"_raise_exceptions_for_{what}": required
+            for what in ("missing_entries", "connection_errors")
+        }
+        path = cached_file(self.name, file, **self.options, **strict)
+        return Path(path) if path else None
 
 
-def weight_files(name: str, commit: str | None) -> list[Path]:
-    """The files that hold the weights, downloaded if need be."""
-    found = (_fetch(name, commit, file, required=False) for file in WEIGHT_FILES)
-    main = next(filter(None, found), None)
-    if main is None:
-        raise InputError(
-            f"{name} has no weights here: expected one of {', '.join(WEIGHT_FILES)}. If it is on "
-            "the hub, check the connection."
-        )
-    if main.suffix != ".json":
-        return [main]
-    names = sorted(set(json.loads(main.read_text())["weight_map"].values()))
-    with ThreadPoolExecutor() as pool:
-        return [*filter(None, pool.map(partial(_fetch, name, commit), names))]
-
-
-def weights_digest(name: str, commit: str | None, memo: Path) -> str:
-    """A digest of all that decides the model's outputs. `memo` remembers large files' hashes."""
-    files = [*filter(None, [_fetch(name, commit, "config.json")]), *weight_files(name, commit)]
-    if commit is None:  # transformers also loads an adapter or code that lies in the folder
-        files += sorted([*Path(name).glob("adapter_*"), *Path(name).glob("modeling_*.py")])
-    with ThreadPoolExecutor() as pool:
-        hashes = pool.map(partial(_sha256, memo=memo), files)
-    return xxhash.xxh3_128_hexdigest(" ".join(hashes).encode())
+def _hub_answers(name: str, revision: str | None) -> bool:
+    """Asked once: without a network, the loaders would retry every file for half a minute."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+    except errors.HfHubHTTPError as error:
+        return error.response.status_code < 500  # a refusal is for the loaders to explain
+    except Exception:  # each HTTP library has its own classes for a failed connection
+        return False
+    return True
 
 
 def holds_weights(model: Any, files: Sequence[Path]) -> bool:
@@ -105,11 +132,6 @@ def explain_failure(name: str, error: BaseException) -> str:
             "connection, or give --llm.name a local folder."
         )
     return f"Cannot load the model {name}: {error}"
-
-
-def _fetch(name: str, commit: str | None, file: str, required: bool = True) -> Path | None:
-    path = cached_file(name, file, revision=commit, _raise_exceptions_for_missing_entries=required)
-    return Path(path) if path else None
 
 
 def _sha256(path: Path, memo: Path) -> str:

@@ -81,7 +81,8 @@ def _draw_series(
             axes.hlines(rows.index, rows[plot.low], rows[plot.high], color=colour, lw=1.2)
     elif plot.kind == "scatter":
         crowd: dict[str, Any] = {"ms": 3, "alpha": 0.5, "mew": 0} if len(rows) > 50 else {"ms": 6}
-        axes.plot(x, rows[plot.y], ls="", **style | crowd)
+        # The smaller series lies on top, where the larger cannot hide it.
+        axes.plot(x, rows[plot.y], ls="", zorder=2 + 1 / len(rows), **style | crowd)
     else:
         axes.plot(x, rows[plot.y], markevery=1 + len(rows) // 50 * 5, **style)
         if plot.low and plot.high:

@@ -77,7 +77,7 @@ def readable(frame: DataFrame) -> DataFrame:
                 word.upper() if word in ("auroc", "auprc", "fpr", "mc1") else word
                 for word in name.split("_")
             ]
-            columns[" ".join(words)] = cells
+            columns[" ".join(words).replace(" 90 ", " 90% ")] = cells
     return DataFrame(columns)
 
 

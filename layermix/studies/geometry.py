@@ -147,10 +147,7 @@ def _projection(view: View) -> Table:
             "residual": across.cpu(),
         }
     ).sample(min(POINTS, len(x)), random_state=0)
-    # The larger class is drawn first, so that it does not hide the other.
-    frame = frame.sort_values(
-        "class", ascending=bool(view.labels.float().mean() <= 0.5), kind="stable"
-    )
+    frame = frame.sort_values("class", kind="stable")
     labels = "Along the mean shift", "First principal component of the rest"
     plot = Plot("scatter", "mean_shift", "residual", *labels, by="class")
     return Table(
