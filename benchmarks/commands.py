@@ -41,7 +41,7 @@ def timed(title: str, *args: object, status: int = 0) -> float:
         child = subprocess.Popen(
             [sys.executable, *map(str, args)], stdout=log, stderr=log, env=environment
         )
-        # Reaped here for its own resource usage. Its peak starts from ours, so ours stays small.
+        # Reaped here for its own resource usage. A child's peak is never below this process's.
         _, code, usage = os.wait4(child.pid, 0)
     child.returncode, seconds = os.waitstatus_to_exitcode(code), time.perf_counter() - start
     assert child.returncode == status, Path("log").read_text()

@@ -183,7 +183,7 @@ def _from_table(settings: DataSettings) -> Examples:
         groups, used["group"] = _group_cells(table, group), group
     else:
         # Without prompts, the two answers of a paired line are held together by that line.
-        keys = zip(prompts, table.places, strict=True)
+        keys = zip((" ".join(p.casefold().split()) for p in prompts), table.places, strict=True)
         groups = list(map(str, number([prompt or place for prompt, place in keys])))
     log.info("Columns: %s", describe_columns(used))
     return Examples(

@@ -1,6 +1,9 @@
 """This process's place among those that share a job."""
 
-from collections.abc import Callable, Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -20,6 +23,26 @@ QUIET: dict[str, Any] = {
     "enable_progress_bar": False,
     "num_sanity_val_steps": 0,
 }
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A run makes dozens of Trainers, and each would print its banners and tips."""
+    names = (
+        "pytorch.utilities.rank_zero",
+        "fabric.utilities.rank_zero",
+        "fabric.utilities.distributed",
+    )
+    levels = {log: log.level for log in (logging.getLogger(f"lightning.{name}") for name in names)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        try:
+            for log in levels:
+                log.setLevel(logging.ERROR)
+            yield
+        finally:
+            for log, level in levels.items():
+                log.setLevel(level)
 
 
 def alone_on(device: torch.device) -> dict[str, Any]:

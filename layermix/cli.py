@@ -1,11 +1,14 @@
 """The command line. Commands are imported on demand, so that help is instant."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from layermix.datamodules.errors import InputError
 
@@ -51,12 +54,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         _show_notices()
         # As with `python train.py`, a probe class in the current folder can be imported.
         sys.path.append(str(Path.cwd()))
-        importlib.import_module(f"layermix.commands.{command}").main(args)
+        _load(command, is_program=argv is None).main(args)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def _load(command: str, is_program: bool) -> ModuleType:
+    if is_program:  # a quarter of the start-up is the collector walking objects that never die
+        gc.disable()
+        atexit.register(gc.freeze)
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    module = importlib.import_module(f"layermix.commands.{command}")
+    if is_program:
+        gc.freeze()
+        gc.enable()
+    return module
 
 
 class _Stderr(logging.Handler):

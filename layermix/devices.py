@@ -8,7 +8,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from layermix.datamodules.errors import InputError
-from layermix.datamodules.ranks import Ranks
+from layermix.datamodules.ranks import Ranks, quietly
 
 
 def best_device(device: str | torch.device | None = None) -> torch.device:
@@ -28,6 +28,7 @@ def placement(trainer: dict[str, Any]) -> dict[str, Any]:
     return {key: trainer[key] for key in ("accelerator", "devices", "num_nodes") if key in trainer}
 
 
+@quietly()
 def launch(trainer: dict[str, Any]) -> Ranks:
     """Start or join the processes that the Trainer options ask for. Later Trainers reuse them."""
     options: dict[str, Any] = {"devices": 1} | placement(trainer)

@@ -19,7 +19,7 @@ from layermix.callbacks import EpochProgress, Predictions, SeedEachEpoch, Traini
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.files import Journal, atomically
-from layermix.datamodules.ranks import QUIET, Ranks, alone_on
+from layermix.datamodules.ranks import QUIET, Ranks, alone_on, quietly
 from layermix.devices import placement
 from layermix.probes import LayerMix, Probe, SolvedProbe, load_checkpoint
 from layermix.probes.selection import Rank
@@ -95,6 +95,7 @@ class Fitter:
             self.ranks.on_first(partial(journal.put, key, value))
         return value
 
+    @quietly()
     def predict(self, probe: Probe, data: ActivationDataModule) -> Predictions:
         """Predict in float32 whatever the training precision, as a saved detector will."""
         predictions = Predictions()
@@ -102,6 +103,7 @@ class Fitter:
         trainer.predict(probe, datamodule=data, return_predictions=False)
         return predictions
 
+    @quietly()
     def _train(self, probe: Probe, data: ActivationDataModule, name: str, path: Path) -> None:
         options: dict[str, Any] = {"max_epochs": probe.epochs} | copy.deepcopy(self.options)
         callbacks: list[Callback] = [
@@ -144,6 +146,7 @@ def _stems(members: list[Probe]) -> list[str]:
     )
 
 
+@quietly()
 def check_options(options: dict[str, Any]) -> None:
     """Raise now what a Trainer would raise, or silently get wrong, after the slow work."""
     if str(options.get("precision") or "32") not in ("32", "32-true", "16-mixed", "bf16-mixed"):

@@ -14,7 +14,7 @@ from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.errors import InputError
 from layermix.datamodules.module import Supply
-from layermix.datamodules.ranks import QUIET, alone_on
+from layermix.datamodules.ranks import QUIET, alone_on, quietly
 from layermix.probes.base import Probe, load_checkpoint, rebuild
 from layermix.probes.configured import instantiate
 from layermix.probes.linear import L2LR, SolvedProbe
@@ -98,6 +98,7 @@ class LayerMix(SolvedProbe):
         """(member, batch) logits to (batch,)."""
         return mix_logits(logits, self.weights)
 
+    @quietly()
     def solve(self, batch: Batch) -> None:
         """Give each member a fit of its own on this device."""
         data, device = self.data, self.device

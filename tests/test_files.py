@@ -208,3 +208,9 @@ def test_parquet_settles_types_over_all_pieces():
         "b": [1, 1.5],
         "c": ["1", "y"],
     }
+
+
+def test_a_prompt_typed_twice_is_one_group():
+    rows = [["Who is it?", "a", 0], ["who  is\u00a0it? ", "b", 1], ["Where?", "c", 0]]
+    source = write_csv(["prompt", "response", "hallucinated"], rows)
+    assert load_examples(DataSettings(source=source)).groups == ["0", "0", "1"]

@@ -1,6 +1,7 @@
 """The contract that every probe keeps, and what is particular to LayerMix."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from lightning.pytorch import Trainer
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from layermix import Detector, InputError
+from layermix import Detector, InputError, LLMSettings, load_data
 from layermix.callbacks import Predictions
 from layermix.commands.config_files import bundled_probe, probe_names
 from layermix.datamodules import ActivationDataModule
@@ -197,3 +198,12 @@ def test_a_default_trainer_solves_l2lr_in_one_epoch():
     trainer, probe = Trainer(devices=1), L2LR()
     trainer.fit(probe, ActivationDataModule(*tiny.planted()))
     assert trainer.current_epoch == 1 and probe.sites == [(3, "last")]
+
+
+def test_the_documented_python_example_trains_quietly_and_saves_a_detector(
+    llama, monkeypatch, caplog
+):
+    monkeypatch.setattr("layermix.load_data", partial(load_data, llm=LLMSettings(llama)))
+    exec(tiny.documented("docs/probes.md", "load_data"), {})
+    assert 0 < Detector.load("my-detector").threshold < 1
+    assert caplog.text.count("GPU available") <= 1

@@ -1,7 +1,5 @@
 """The options that the commands with a run folder share, so that one config file serves them."""
 
-import logging
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +36,6 @@ def parse_job(parser: ArgumentParser, args: list[str]) -> tuple[Job, Any]:
     given, made = parse(parser, expand(args))
     if not 0 <= made.seed < 2**32:
         raise InputError(f"--seed must lie between 0 and {2**32 - 1}.")
-    _quieten_lightning()
 
     # Only the changed Trainer options are kept, so that a config outlives Lightning's defaults.
     defaults = parser.get_defaults().trainer
@@ -106,10 +103,3 @@ def job_parser(command: str, description: str | None) -> ArgumentParser:
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=RESERVED)
     parser.set_defaults({"trainer.devices": 1})
     return parser
-
-
-def _quieten_lightning() -> None:
-    """A run makes dozens of Trainers, and each would print its banners and tips."""
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")

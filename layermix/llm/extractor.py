@@ -63,7 +63,7 @@ class _FastProducts(TorchFunctionMode):
     ) -> Any:
         if function is not F.linear or kwargs:
             return function(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         output = product(x.reshape(-1, x.shape[-1]), weight.T).view(*x.shape[:-1], -1)
         return output if bias is None else output.add_(bias)
 
