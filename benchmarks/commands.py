@@ -1,7 +1,7 @@
 """Every command and the Python API, as whole processes, cold and cached.
 
-`--only job` is the main job against a plain script. `small` and `large` time each command, on
-generated rows that nothing was tuned to. `growth` is time and memory by the number of rows.
+`--only job` is the main job and the studies against a plain script. `small` and `large` time each
+command, on generated rows that nothing was tuned to. `growth` is time and memory by rows.
 """
 
 import os
@@ -25,6 +25,9 @@ from layermix.llm.model import fastest_dtype
 from layermix.statistics import bootstrap_auroc
 
 ROOT = Path(__file__).parents[1]
+CACHED_STUDIES = (
+    "geometry layers regularization sparsity linearity label_efficiency controls transfer"
+)
 API = """
 from layermix import Detector
 Detector.load("run").score(["Who wrote Emma?"], ["Jane Austen"])
@@ -78,29 +81,16 @@ def job(source: str, model: str) -> None:
     columns = {"prompt": prompts, "response": examples.responses, "group": examples.groups}
     write_table(Path("rows.jsonl"), columns | {"hallucinated": examples.labels.tolist()})
     dtype = fastest_dtype(torch.device("cpu"))
+    llm = "--llm.name", model, "--llm.format=plain", "--trainer.accelerator=cpu"
+    script = "-m", "benchmarks.plain", "rows.jsonl", model, dtype, "states.npy"
     for state in ("cold", "cached"):
-        ours = layermix(
-            f"train, {state}",
-            "--data.source",
-            source,
-            "--llm.name",
-            model,
-            "--llm.format=plain",
-            "--trainer.accelerator=cpu",
-        )
-        theirs = timed(
-            f"plain script, {state}",
-            "-m",
-            "benchmarks.plain",
-            "rows.jsonl",
-            model,
-            dtype,
-            "states.npy",
-        )
-        print(
-            f"  {theirs / ours:.1f}× in {dtype}; the script's "
-            f"{Path('log').read_text().splitlines()[-1]}"
-        )
+        ours = layermix(f"train, {state}", "--data.source", source, *llm)
+        theirs = timed(f"plain script, {state}", *script)
+        auroc = Path("log").read_text().splitlines()[-1]
+        print(f"  {theirs / ours:.1f}× in {dtype}; the script's {auroc}")
+    layermix("extract a second dataset, for transfer", "extract", *llm)
+    studies = "study", *CACHED_STUDIES.split(), "--data.source", source, "--others+=facts"
+    print(f"  {theirs / layermix('the studies that need only the cache', *studies, *llm):.1f}×")
 
 
 def commands(model: str, rows: int, words: int) -> None:
@@ -114,7 +104,7 @@ def commands(model: str, rows: int, words: int) -> None:
     layermix("train, cached", *data, "--output=run")
     layermix("train layermix_plus, cached", *data, "--probe=layermix_plus")
     layermix(
-        "compare five linear methods, cached", "compare", *data, "--methods", "l2lr,lda,pls,svd"
+        "compare four linear methods, cached", "compare", *data, "--methods", "l2lr,lda,pls,svd"
     )
     layermix("study layers, cached", "study", "layers", *data)
     layermix("adapt, cached", "adapt", "--detector=run", "--data.source=rows.csv")

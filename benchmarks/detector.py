@@ -33,9 +33,8 @@ def scoring(detector: Detector, source: str) -> None:
 
 def generation(detector: Detector, count: int) -> None:
     network, tokenizer = detector.model.extractor.model, detector.model.encoder.tokenizer
-    network.generation_config.suppress_tokens = [
-        tokenizer.eos_token_id
-    ]  # so that every answer is whole
+    # So that every answer has its full length.
+    network.generation_config.suppress_tokens = [tokenizer.eos_token_id]
     prompts = [f"Tell me a long story about the number {10 + n}." for n in range(count)]
 
     def bare() -> list[str]:

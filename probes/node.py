@@ -71,7 +71,7 @@ class _Flow(nn.Module):
         drives = (self.from_input(inputs) + (times[:, None] - 0.5) * self.from_time).unbind(dim=1)
 
         def field(t: Tensor, z: Tensor) -> Tensor:
-            depth = min(float(t) * steps, steps)
+            depth = min(float(t.detach()) * steps, steps)
             below = min(int(depth), steps - 1)
             drive = torch.lerp(drives[below], drives[below + 1], depth - below)
             return self.velocity(torch.tanh(drive + self.from_state(z))).float()

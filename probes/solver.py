@@ -183,12 +183,14 @@ def _line_search(
     The logits move in a straight line, so this needs no pass over the data.
     """
     weighted = weights * moves
+    squared = weighted * moves
     length = low = torch.zeros_like(slope)
     high = torch.full_like(slope, torch.inf)
     for _ in range(20):
         p = torch.addcmul(logits, length, moves).sigmoid_()
-        first = _dot(p - labels, weighted) + slope + length * bend
-        second = _dot(p * (1 - p) * moves, weighted) + bend
+        # In place: a new array of this size costs more than the arithmetic on it.
+        second = (1 - p).mul_(p).mul_(squared).sum(dim=-2, keepdim=True) + bend
+        first = p.sub_(labels).mul_(weighted).sum(dim=-2, keepdim=True) + slope + length * bend
         low, high = length.where(first < 0, low), length.where(first >= 0, high)
         guess = length - first / second.clamp_min(1e-30)
         guess = guess.where((guess >= low) & (guess <= high), (low + high) / 2)
