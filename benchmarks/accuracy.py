@@ -36,10 +36,8 @@ def held_out(run: Path, source: str, llm: LLMSettings) -> dict[str, float]:
 if __name__ == "__main__":
     given = options(__doc__, seeds=3, held_out="")
     with tempfile.TemporaryDirectory() as root:
-        job, errors = (
-            ("--data.source", given.source, "--llm.name", given.model, "--llm.format=plain"),
-            [],
-        )
+        job = ("--data.source", given.source, "--llm.name", given.model, "--llm.format=plain")
+        errors = []
         for probe in PROBES:
             runs = [
                 train(Path(root, f"{probe}{n}"), *job, "--probe", probe, "--seed", n)

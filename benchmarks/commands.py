@@ -36,10 +36,8 @@ Detector.load("run").score(["Who wrote Emma?"], ["Jane Austen"])
 
 def timed(title: str, *args: object, status: int = 0) -> float:
     """Run Python in a new process, and print its time and peak memory."""
-    start, environment = (
-        time.perf_counter(),
-        os.environ | {"PYTHONPATH": str(ROOT), "LAYERMIX_CACHE": "cache"},
-    )
+    start = time.perf_counter()
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "LAYERMIX_CACHE": "cache"}
     with Path("log").open("w") as log:
         child = subprocess.Popen(
             [sys.executable, *map(str, args)], stdout=log, stderr=log, env=environment
@@ -58,10 +56,8 @@ def layermix(title: str, *args: object, status: int = 0) -> float:
 
 def write_rows(path: str, count: int, words: int) -> None:
     """Pairs of answers to prompts of up to `words` words, from the bundled set's vocabulary."""
-    pick, vocabulary = (
-        random.Random(count),
-        sorted(set(" ".join(bundled_facts().columns["response"]).split())),
-    )
+    pick = random.Random(count)
+    vocabulary = sorted(set(" ".join(bundled_facts().columns["response"]).split()))
 
     def text(most: int) -> str:
         return " ".join(pick.choices(vocabulary, k=pick.randint(2, most)))
@@ -138,11 +134,9 @@ def growth() -> None:
             "--output=scored.csv",
         )
     for count in (10_000, 100_000):
-        labels, groups, start = (
-            np.arange(2 * count) % 2,
-            np.arange(2 * count) // 2,
-            time.perf_counter(),
-        )
+        labels = np.arange(2 * count) % 2
+        groups = np.arange(2 * count) // 2
+        start = time.perf_counter()
         folds, middle = CrossValidation().assign(labels, groups, 5, 0), time.perf_counter()
         bootstrap_auroc(np.random.default_rng(0).random((1, 2 * count)), labels, groups, folds, 0)
         print(

@@ -13,10 +13,8 @@ from layermix.probes import LayerMix
 if __name__ == "__main__":
     given, device = options(__doc__, rows=5000, layers=32, width=4096, rounds=3), best_device()
     # Real states are correlated, which makes a solver work; white noise would flatter it.
-    labels, mixing = (
-        np.arange(given.rows) % 2,
-        torch.randn(512, given.width) / torch.arange(1, 513)[:, None] ** 0.5,
-    )
+    labels = np.arange(given.rows) % 2
+    mixing = torch.randn(512, given.width) / torch.arange(1, 513)[:, None] ** 0.5
     hidden = torch.empty(given.rows, given.layers, given.width, dtype=torch.bfloat16)
     for layer in range(given.layers):
         shift = 0.1 * np.sin(np.pi * layer / given.layers) * torch.from_numpy(labels)[:, None]

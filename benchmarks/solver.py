@@ -45,10 +45,8 @@ def on_all_cores(function: Any, jobs: list[tuple[Any, ...]]) -> list[Any]:
 
 
 def scoring(x: np.ndarray, labels: np.ndarray, partitions: list[np.ndarray], rounds: int) -> None:
-    activations, jobs = (
-        Activations.from_array(x[:, None]),
-        [(x, labels, *pair) for pair in splits(partitions)],
-    )
+    activations = Activations.from_array(x[:, None])
+    jobs = [(x, labels, *pair) for pair in splits(partitions)]
     contenders = {
         "layermix": partial(score_layers, activations, labels, partitions, [Site(0)], 0.001),
         "scikit-learn, single-threaded on all cores": partial(

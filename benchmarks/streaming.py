@@ -51,14 +51,10 @@ class RowByRow(Dataset):
     """The usual way, given the same files already mapped."""
 
     def __init__(self, data: ActivationDataModule, sites: list[Site]) -> None:
-        self.blocks, self.rows = (
-            [block.hidden for block in data.activations.blocks],
-            data.validation_split()[0],
-        )
-        self.places, self.layers = (
-            data.activations.places.tolist(),
-            slice(sites[0].layer, sites[-1].layer + 1),
-        )
+        self.blocks = [block.hidden for block in data.activations.blocks]
+        self.rows = data.validation_split()[0]
+        self.places = data.activations.places.tolist()
+        self.layers = slice(sites[0].layer, sites[-1].layer + 1)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -150,8 +150,7 @@ def _delimited(name: str, file: IO[str], expected: set[str]) -> Iterator[Located
         except csv.Error as error:
             raise InputError(
                 f"{name}, line {line}: broken quoting ({error}). Enclose the field in double "
-                "quotes, "
-                "and write each quote inside it twice."
+                "quotes, and write each quote inside it twice."
             ) from error
 
     fix = f"Give every row all its fields, and quote any that contains {delimiter!r}."

@@ -162,11 +162,9 @@ class Detector:
 
         `settings` are those of `GenerationSettings`, such as `max_new_tokens` and `temperature`.
         """
-        options, threshold, prompts = (
-            GenerationSettings(**settings),
-            self.threshold,
-            _prompts(prompts),
-        )
+        options = GenerationSettings(**settings)
+        threshold = self.threshold
+        prompts = _prompts(prompts)
         if not all(prompt.strip() for prompt in prompts):
             raise InputError("A prompt to answer must not be empty.")
         if not prompts:

@@ -111,10 +111,8 @@ class _Order:
     def __init__(self, scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
         order = np.flatnonzero(labels == 0)[scores[labels == 0].argsort()]
         factual, hallucinated = scores[order], scores[labels == 1]
-        self.negatives, self.positives = (
-            torch.tensor(groups[order]),
-            torch.tensor(groups[labels == 1]),
-        )
+        self.negatives = torch.tensor(groups[order])
+        self.positives = torch.tensor(groups[labels == 1])
         self.below = torch.from_numpy(factual.searchsorted(hallucinated, "left"))
         self.through = torch.from_numpy(factual.searchsorted(hallucinated, "right"))
 

@@ -20,13 +20,11 @@ class OfflineRun:
 
     def __init__(self, folder):
         (path,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
-        self.files, data, at, self.records, piece = (
-            path.parent / "files",
-            path.read_bytes(),
-            7,
-            [],
-            b"",
-        )
+        self.files = path.parent / "files"
+        data = path.read_bytes()
+        at = 7
+        self.records = []
+        piece = b""
         while at < len(data):
             if -at % 32768 < 7:
                 at += -at % 32768

@@ -117,10 +117,8 @@ def test_with_free_attention_each_prefix_is_computed_once():
 
 
 def test_a_model_wide_enough_for_the_fast_products_equals_a_plain_pass():
-    network, tokens = (
-        tiny.model("qwen2", hidden_size=512, intermediate_size=512, head_dim=128),
-        branching_rows(0),
-    )
+    network = tiny.model("qwen2", hidden_size=512, intermediate_size=512, head_dim=128)
+    tokens = branching_rows(0)
     for name, bias in network.named_parameters():
         bias.data.normal_(std=0.02 if "norm" not in name else 1)
     extractor = Extractor(network)

@@ -252,10 +252,8 @@ def test_ccs_pairs_within_groups_and_has_its_published_loss():
 @pytest.mark.parametrize("name", ["haloscope", "tsv"])
 def test_a_semi_supervised_probe_ignores_all_other_labels(name):
     hidden, labels = everywhere()
-    changed, rest = (
-        labels.copy(),
-        split_labelled(torch.tensor(labels), 100 if name == "haloscope" else 32)[1],
-    )
+    changed = labels.copy()
+    rest = split_labelled(torch.tensor(labels), 100 if name == "haloscope" else 32)[1]
     changed[rest] = 1 - changed[rest]
     first, second = (
         fit_predict(bundled(name), ActivationDataModule(hidden, y)) for y in (labels, changed)

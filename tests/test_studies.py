@@ -69,10 +69,8 @@ def test_layers_finds_a_band_and_that_its_members_add_up():
 def test_regularization_is_scikit_learns_sweep():
     x, labels = correlated(300, 30)
     lab = Lab.of(ActivationDataModule(x[:, None], labels))
-    found, folds = (
-        areas(STUDIES["regularization"](lab)["regularization"], "C"),
-        PredefinedSplit(lab.evaluation.folds.outer),
-    )
+    found = areas(STUDIES["regularization"](lab)["regularization"], "C")
+    folds = PredefinedSplit(lab.evaluation.folds.outer)
     for C in (1e-5, 1e-3, 1.0):
         expected = cross_val_score(reference(C), x, labels, cv=folds, scoring="roc_auc").mean()
         assert found[C] == pytest.approx(expected, abs=2e-3)

@@ -70,10 +70,8 @@ def test_the_shared_pass_equals_one_row_at_a_time(kind):
         kind, {}
     )
     tokens = [row for row in branching_rows(0) if row.start]
-    found, eager = (
-        packed(tiny.model(kind, **options), tokens),
-        tiny.model(kind, attention="eager", **options),
-    )
+    found = packed(tiny.model(kind, **options), tokens)
+    eager = tiny.model(kind, attention="eager", **options)
     expected = [plain(eager, *row) for row in tokens]
     for name in SHARED_PASS:
         assert found[name] == pytest.approx(
@@ -119,11 +117,9 @@ def test_p_true_and_verbalized_equal_one_row_at_a_time(llama, monkeypatch):
     monkeypatch.setattr(
         "layermix.llm.training_free.stated_doubt", lambda text: sum(map(ord, text)) / 1e6
     )
-    found, network, tokenizer = (
-        scorer(llama).scores(["p_true", "verbalized"]),
-        tiny.model(),
-        tiny.tokenizer(),
-    )
+    found = scorer(llama).scores(["p_true", "verbalized"])
+    network = tiny.model()
+    tokenizer = tiny.tokenizer()
     for row, (prompt, response) in enumerate(zip(PROMPTS, RESPONSES, strict=True)):
         shown = f"{prompt}\nProposed answer: {response}\n"
         start, totals = len(tokenizer(shown + P_TRUE)["input_ids"]), []

@@ -78,8 +78,7 @@ def bundled_probe(name: str) -> Probe:
     if name.lower() not in probe_names():
         raise InputError(
             f"There is no probe named {name!r}. Choose from {', '.join(probe_names())}, or give "
-            "the "
-            "import path of your own class. Methods that need no training run in `layermix "
+            "the import path of your own class. Methods that need no training run in `layermix "
             "compare`."
         )
     return instantiate(_read_yaml(str(BUNDLED / "probe" / f"{name.lower()}.yaml")))

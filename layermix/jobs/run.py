@@ -173,8 +173,7 @@ def _require_apart(job: Job, examples: Examples, others: list[Examples]) -> None
         if shared := len(own.intersection(other.identities())):
             raise InputError(
                 f"--others {settings.source} shares {shared} rows with {job.data.source}, which "
-                "would "
-                "leak into training. Remove them from one of the two."
+                "would leak into training. Remove them from one of the two."
             )
 
 

@@ -25,11 +25,9 @@ def study(run: Run, settings: StudySettings) -> list[Findings] | None:
         else [f"{t} ({n + 1})" for n, t in enumerate(titles)]
     )
     examples = [part.examples for part in [run.preparation, *run.others]]
-    chosen, sections, skipped = (
-        list(STUDIES if everything else dict.fromkeys(settings.names)),
-        {},
-        {},
-    )
+    chosen = list(STUDIES if everything else dict.fromkeys(settings.names))
+    sections = {}
+    skipped = {}
     for name in list(chosen):
         try:
             require(name, examples, settings)

@@ -125,8 +125,7 @@ def _results(metrics: dict[str, Metrics], titles: dict[str, str]) -> Table:
     frame = DataFrame({"method": titles[key], **row._asdict()} for key, row in metrics.items())
     caption = (
         "Means over the test folds, with intervals from resampling whole groups. The oracle layer "
-        "is "
-        "chosen on those folds, so it peeks. Shuffled labels are fitted by L2-LR on that layer."
+        "is chosen on those folds, so it peeks. Shuffled labels are fitted by L2-LR on that layer."
     )
     return Table("results", caption, frame)
 
@@ -165,10 +164,8 @@ def _calibration(
 
 def _summary(metrics: dict[str, Metrics]) -> dict[str, Any]:
     """The headline figures, under the same names for every probe."""
-    own, areas = (
-        metrics["probe"],
-        {key: row.auroc for key, row in metrics.items() if key != "probe"},
-    )
+    own = metrics["probe"]
+    areas = {key: row.auroc for key, row in metrics.items() if key != "probe"}
     return {
         "auroc": own.auroc,
         "auroc_interval": [own.auroc_low, own.auroc_high],

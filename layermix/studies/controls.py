@@ -61,8 +61,7 @@ def controls(lab: Lab) -> Findings:
             Table(
                 "controls_protocol",
                 "LayerMix's AUROC with its layers chosen within the training rows (nested) or on "
-                "the "
-                "test folds (plain), and the text controls, under both kinds of folds.",
+                "the test folds (plain), and the text controls, under both kinds of folds.",
                 DataFrame(protocols),
             ),
         ],

@@ -66,9 +66,8 @@ def geometry(lab: Lab) -> Findings:
     return Findings(
         "Geometry",
         f"At {lab.where}, the mean shift alone gives an AUROC of {alone:.3f}, against {full:.3f} "
-        "for "
-        f"L2-LR. Without it L2-LR gets {linear:.3f}, which is chance by construction, and an MLP "
-        f"gets {network:.3f}.",
+        f"for L2-LR. Without it L2-LR gets {linear:.3f}, which is chance by construction, and an "
+        f"MLP gets {network:.3f}.",
         [
             Table(
                 "geometry",
@@ -89,8 +88,7 @@ def geometry(lab: Lab) -> Findings:
             Table(
                 "geometry_summary",
                 "Cohen's d and the share of variance are of held-out rows along the mean shift. "
-                "The "
-                "Fisher gap is L2-LR minus the mean shift alone.",
+                "The Fisher gap is L2-LR minus the mean shift alone.",
                 DataFrame([summary]),
             ),
             _normality(projection.double().numpy(), data.labels),

@@ -37,9 +37,8 @@ def layers(lab: Lab) -> Findings:
     return Findings(
         "Layers",
         f"The best layers are {', '.join(map(str, chosen))}. LayerMix reaches an AUROC of "
-        f"{areas['LayerMix']:.3f}, "
-        f"against {areas['Oracle layer']:.3f} for the oracle layer and {areas['Middle layer']:.3f} "
-        "for the middle one.",
+        f"{areas['LayerMix']:.3f}, against {areas['Oracle layer']:.3f} for the oracle layer and "
+        f"{areas['Middle layer']:.3f} for the middle one.",
         [
             layer_curve(curve, chosen, "LayerMix", areas["LayerMix"]),
             Table(

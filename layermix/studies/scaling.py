@@ -64,10 +64,9 @@ def scaling(lab: Lab) -> Findings:
     return Findings(
         "Scaling",
         f"LayerMix goes from an AUROC of {areas.iloc[0]:.3f} on the smallest model "
-        f"({areas.index[0]}) to "
-        f"{areas.iloc[-1]:.3f} on the largest ({areas.index[-1]}). It matches or beats the oracle "
-        "layer in "
-        f"{(grid['layermix'] >= grid['oracle']).sum()} of {len(grid)} conditions.",
+        f"({areas.index[0]}) to {areas.iloc[-1]:.3f} on the largest ({areas.index[-1]}). It "
+        f"matches or beats the oracle layer in {(grid['layermix'] >= grid['oracle']).sum()} of "
+        f"{len(grid)} conditions.",
         tables,
     )
 

@@ -89,16 +89,13 @@ def steering(lab: Lab) -> Findings:
         "Steering",
         f"On {len(wins)} questions MC1 is {unedited:.3f} unedited. Along the mean shift at layer "
         f"{' or '.join(map(str, sorted(set(layers))))}, it is {sweep[0, 0]:.3f} at α = "
-        f"{alphas[0]:g} and "
-        f"{sweep[0, -1]:.3f} at α = {alphas[-1]:g}.{said}",
+        f"{alphas[0]:g} and {sweep[0, -1]:.3f} at α = {alphas[-1]:g}.{said}",
         [
             Table(
                 "steering",
                 "The share of questions whose factual answer is strictly the likeliest, under the "
-                "edit "
-                f"h − α·δ, with α in {unit}. Each half of the questions is steered by directions "
-                "from "
-                "the other half. The band spans the random directions.",
+                f"edit h − α·δ, with α in {unit}. Each half of the questions is steered by "
+                "directions from the other half. The band spans the random directions.",
                 frame,
                 Plot(
                     "lines",
@@ -137,10 +134,8 @@ def _directions(lab: Lab, train: np.ndarray) -> tuple[Site, Tensor]:
     data, settings = lab.data.subset(train), lab.settings
     probe = L2LR(layer=settings.layer, pooling=settings.pooling)
     probe.attach(data)
-    x, labels = (
-        data.activations.read(probe.sites, data.train_rows)[:, 0].float(),
-        data.columns["labels"][train],
-    )
+    x = data.activations.read(probe.sites, data.train_rows)[:, 0].float()
+    labels = data.columns["labels"][train]
     shift, fit = mean_shift(x, labels), fit_logistic(x, labels, None, probe.C)
     noise = torch.randn(
         settings.random_directions, len(shift), generator=torch.Generator().manual_seed(data.seed)

@@ -70,9 +70,8 @@ def sparsity(lab: Lab) -> Findings:
     return Findings(
         "Sparsity",
         f"At {lab.where}, the top {shown} of {width} neurons give an AUROC of {top:.3f} and "
-        f"{shown} random ones "
-        f"{chance:.3f}, against {full:.3f} for all. Of the top {overlap['top']}, "
-        f"{overlap['in_every_fold']} are the same in every fold.",
+        f"{shown} random ones {chance:.3f}, against {full:.3f} for all. Of the top "
+        f"{overlap['top']}, {overlap['in_every_fold']} are the same in every fold.",
         [
             Table(
                 "sparsity",
@@ -139,8 +138,7 @@ def label_efficiency(lab: Lab) -> Findings:
     return Findings(
         "Label efficiency",
         f"At {lab.where}, L2-LR goes from an AUROC of {linear.iloc[0]:.3f} with {linear.index[0]} "
-        "labels to "
-        f"{linear.iloc[-1]:.3f} with {linear.index[-1]}. PLS-DA is "
+        f"labels to {linear.iloc[-1]:.3f} with {linear.index[-1]}. PLS-DA is "
         + (f"ahead at {ahead} labels." if ahead else "never ahead."),
         [
             Table(

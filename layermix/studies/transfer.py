@@ -49,8 +49,7 @@ def transfer(lab: Lab) -> Findings:
         Table(
             "transfer",
             "AUROC on the target of probes that saw only the source's labels, beside the target's "
-            "own. "
-            "Procrustes also sees the target's rows, unlabelled.",
+            "own. Procrustes also sees the target's rows, unlabelled.",
             pairs,
             Plot(
                 "scatter",
@@ -84,9 +83,8 @@ def transfer(lab: Lab) -> Findings:
     return Findings(
         "Transfer",
         f"At {lab.where} of {lab.names[0]}, L2-LR averages an AUROC of {pairs['l2lr'].mean():.3f} "
-        "across datasets, against "
-        f"{pairs['in_domain'].mean():.3f} within them. The mean shifts have a mean |cosine| of "
-        f"{pairs['cosine'].abs().mean():.2f}."
+        f"across datasets, against {pairs['in_domain'].mean():.3f} within them. The mean shifts "
+        f"have a mean |cosine| of {pairs['cosine'].abs().mean():.2f}."
         + (trend or " DAFT and the span detector need a third dataset."),
         tables,
     )
@@ -192,10 +190,8 @@ def _from_the_rest(lab: Lab, named: dict[str, View], name: str) -> dict[str, flo
         for kind, probe in probes.items()
     }
 
-    x, labels = (
-        torch.cat([view.x for view in sources]),
-        torch.cat([view.labels for view in sources]),
-    )
+    x = torch.cat([view.x for view in sources])
+    labels = torch.cat([view.labels for view in sources])
     scaler, head = Scaler.of(x), Logistic(len(sources)).to(x.device)
     span = torch.stack([mean_shift(scaler(view.x), view.labels) for view in sources], dim=1)
     head.fit(scaler(x) @ span, labels, 1.0)
