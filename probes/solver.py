@@ -20,7 +20,7 @@ from torch.nn import functional as F
 from layermix.datamodules.kernels import allocate, product
 
 TOLERANCE = 0.04
-MAX_STEPS = 2000
+MAX_STEPS = 10_000  # barely separable rows under a vanishing penalty take thousands
 HISTORY = 10
 RANK = 96
 

@@ -57,6 +57,15 @@ def test_l2lr_matches_scikit_learn(case, shape, C):
     assert np.abs(expit(fit_predict(L2LR(C), data)) - expected).max() < 2e-3
 
 
+def test_barely_separable_rows_converge_under_a_vanishing_penalty(caplog):
+    random, labels = np.random.default_rng(1), np.arange(1200) % 2
+    x = random.normal(size=(1200, 600)) / np.arange(1, 601) ** 0.7 @ random.normal(size=(600, 600))
+    fit = fit_logistic(torch.from_numpy(x).float(), torch.from_numpy(labels), None, 1e4)
+    model = reference(1e4).set_params(logisticregression__solver="newton-cholesky").fit(x, labels)
+    assert np.abs(expit(fit.logits[:, 0].numpy()) - model.predict_proba(x)[:, 1]).max() < 2e-3
+    assert "converge" not in caplog.text
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_random_batches_of_problems_match_scikit_learn(seed):
     random = np.random.default_rng(seed)

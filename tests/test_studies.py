@@ -48,6 +48,13 @@ def test_geometry_of_a_pure_shift():
     assert "oracle layer (3)" in found.headline and "by construction" in found.headline
 
 
+def test_a_loud_channel_drowns_the_mean_shift_of_unscaled_states_only():
+    hidden, labels = tiny.planted(rows=1500, shift=2)
+    hidden[..., -1] = 1e3 * np.random.default_rng(1).normal(size=(1500, 1))
+    auroc = areas(study("geometry", hidden, labels)["geometry"], "probe")
+    assert auroc["Mean shift only"] > 0.85 and auroc["Mean shift only, unscaled states"] < 0.6
+
+
 def test_geometry_finds_a_fisher_gap_and_what_only_an_mlp_sees():
     hidden, labels = tiny.planted(rows=1500, layers=1, signal=())
     hidden[..., :8] += 4 * np.random.default_rng(1).normal(size=(1500, 1, 1))

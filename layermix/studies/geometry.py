@@ -42,6 +42,9 @@ def geometry(lab: Lab) -> Findings:
         "Shrinkage LDA": view.cross_solve(LDA()),
         "ZCA, then L2-LR": view.cross_solve(SVD(k=None, C=PAPER_C)),
         "Mean shift only": torch.stack(along),
+        "Mean shift only, unscaled states": torch.stack(
+            [_decompose(view.x, view.labels, ~test)[0] for test in view.tests]
+        ),
         "Mean shift removed, L2-LR": torch.stack(removed),
     }
     scores = {name: view.held_out(logits) for name, logits in by_fold.items()}
@@ -50,7 +53,7 @@ def geometry(lab: Lab) -> Findings:
     frame["note"] = np.where(
         frame["probe"] == "Mean shift removed, L2-LR", "Chance by construction", ""
     )
-    full, _, shrunk, _, alone, linear, network = frame["auroc"]
+    full, _, shrunk, _, alone, _, linear, network = frame["auroc"]
 
     projection = torch.from_numpy(scores["Mean shift only"])
     spectra, correlation = _spectra(view)
