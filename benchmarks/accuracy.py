@@ -11,8 +11,8 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.harness import options
 from layermix import DataSettings, Detector, LLMSettings, load_data
-from layermix.calibration import rates
 from layermix.cli import main
+from layermix.detection.calibration import rates
 
 PROBES = ("layermix", "layermix_plus")
 

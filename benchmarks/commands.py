@@ -17,12 +17,12 @@ import torch
 
 from benchmarks.harness import options
 from layermix import DataSettings
-from layermix.datamodules.examples import load_examples
 from layermix.datamodules.folds import CrossValidation
-from layermix.datamodules.named import bundled_facts
-from layermix.datamodules.writing import write_table
+from layermix.fitting.statistics import bootstrap_auroc
 from layermix.llm.model import fastest_dtype
-from layermix.statistics import bootstrap_auroc
+from layermix.sources.examples import load_examples
+from layermix.sources.named import bundled_facts
+from layermix.sources.writing import write_table
 
 ROOT = Path(__file__).parents[1]
 CACHED_STUDIES = (

@@ -8,7 +8,7 @@ from benchmarks import plain
 from benchmarks.harness import options, race
 from layermix import DataSettings, Detector, ModelSettings
 from layermix.cli import main
-from layermix.datamodules.examples import load_examples
+from layermix.sources.examples import load_examples
 
 NEW_TOKENS = 64
 

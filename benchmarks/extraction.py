@@ -8,10 +8,10 @@ import torch
 from benchmarks import plain
 from benchmarks.harness import options, race
 from layermix import DataSettings, LLMSettings
-from layermix.datamodules.examples import load_examples
-from layermix.devices import best_device
+from layermix.fitting.devices import best_device
 from layermix.llm.model import LanguageModel
 from layermix.llm.tokens import Tokens
+from layermix.sources.examples import load_examples
 
 
 def compare(title: str, model: LanguageModel, tokens: Sequence[Tokens], rounds: int) -> None:

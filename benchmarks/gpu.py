@@ -5,9 +5,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from benchmarks.harness import options, race
+from layermix.core.processes import QUIET, alone_on
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.ranks import QUIET, alone_on
-from layermix.devices import best_device
+from layermix.fitting.devices import best_device
 from layermix.probes import LayerMix
 
 if __name__ == "__main__":

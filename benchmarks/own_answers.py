@@ -8,8 +8,8 @@ import torch
 from benchmarks.accuracy import PROBES, train
 from benchmarks.harness import options
 from layermix import DataSettings, Detector, LLMSettings, load_data
-from layermix.probes.directions import mean_shift
-from layermix.probes.scaler import Scaler
+from layermix.numerics.directions import mean_shift
+from layermix.numerics.scaler import Scaler
 
 if __name__ == "__main__":
     given = options(__doc__, answers="answers.jsonl")

@@ -19,9 +19,9 @@ from benchmarks import plain
 from benchmarks.harness import options, race
 from layermix import DataSettings, LLMSettings, load_data
 from layermix.datamodules.activations import Activations, Site
-from layermix.evaluation import Folds
+from layermix.fitting.evaluation import Folds
 from layermix.probes import LDA, PLS, SVD
-from layermix.probes.selection import score_layers
+from layermix.probes.layer_scores import score_layers
 
 TWINS = {
     LDA: [LinearDiscriminantAnalysis("lsqr", shrinkage="auto")],

@@ -20,13 +20,13 @@ from safetensors import safe_open
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import options, race
+from layermix.core.processes import QUIET, Ranks
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.cache import ActivationCache
-from layermix.datamodules.ranks import QUIET, Ranks
-from layermix.evaluation import Evaluation
+from layermix.fitting.evaluation import Evaluation
+from layermix.fitting.training import Fitter
 from layermix.probes import CLAP, MLP, LayerMix, Probe
-from layermix.training import Fitter
 
 ROWS, LAYERS, WIDTH, SHARD = 20_000, 32, 4096, 1000
 SITES = [Site(layer) for layer in range(LAYERS)]

@@ -6,8 +6,8 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from layermix.core.processes import Ranks
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.ranks import Ranks
 
 
 class Predictions(Callback):

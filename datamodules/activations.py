@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.kernels import allocate
+from layermix.core.errors import InputError
+from layermix.numerics.kernels import allocate
 
 Pooling = Literal["last", "mean"]
 CHUNK_BYTES = 2**24

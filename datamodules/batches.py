@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layermix.datamodules.activations import Activations, Site
-from layermix.datamodules.kernels import allocate
+from layermix.numerics.kernels import allocate
 
 Batch = dict[str, Tensor]
 HOST_BYTES = 2**29

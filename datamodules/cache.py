@@ -20,9 +20,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from layermix.core.errors import check_version
+from layermix.core.files import atomically, remove_abandoned
 from layermix.datamodules.activations import Activations, Block, Origin, Site, raw_bytes
-from layermix.datamodules.errors import check_version
-from layermix.datamodules.files import atomically, remove_abandoned
 
 FORMAT_VERSION = 1
 MANIFEST = "layermix-cache.json"

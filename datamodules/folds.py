@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 
 
 @dataclass(frozen=True)

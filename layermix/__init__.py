@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from layermix.calibration import Target
-    from layermix.datamodules.errors import InputError
-    from layermix.datamodules.examples import DataSettings
-    from layermix.detector import Detector
+    from layermix.core.errors import InputError
+    from layermix.detection.calibration import Target
+    from layermix.detection.detector import Detector
+    from layermix.fitting.preparation import load_data
     from layermix.llm.settings import LLMSettings, ModelSettings
-    from layermix.preparation import load_data
+    from layermix.sources.examples import DataSettings
 
 __all__ = [
     "DataSettings",
@@ -23,13 +23,13 @@ __all__ = [
 
 # Imported on first use, so that `layermix --help` does not wait for torch.
 _MODULES = {
-    "DataSettings": "datamodules.examples",
-    "Detector": "detector",
-    "InputError": "datamodules.errors",
+    "DataSettings": "sources.examples",
+    "Detector": "detection.detector",
+    "InputError": "core.errors",
     "LLMSettings": "llm.settings",
     "ModelSettings": "llm.settings",
-    "Target": "calibration",
-    "load_data": "preparation",
+    "Target": "detection.calibration",
+    "load_data": "fitting.preparation",
 }
 
 

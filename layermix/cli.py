@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 
 COMMANDS = ("train", "compare", "study", "generate", "score", "adapt", "extract", "cache")
 HELP = """\

@@ -9,14 +9,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from layermix.core.errors import InputError, check_version
+from layermix.core.processes import Ranks
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin, Pooling, Site, require_sites
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.errors import InputError, check_version
 from layermix.datamodules.module import Supply
-from layermix.datamodules.ranks import Ranks
 from layermix.probes.configured import Configured, instantiate, plain
-from layermix.probes.selection import Rank, Ranking
+from layermix.probes.layer_scores import Rank, Ranking
 
 FORMAT_VERSION = 1
 PAPER_C = 0.001

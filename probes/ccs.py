@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.core.errors import NotApplicable
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.errors import NotApplicable
 from layermix.datamodules.module import Supply
+from layermix.numerics.metrics import auroc
 from layermix.probes.base import Layer
 from layermix.probes.configured import require_positive
 from layermix.probes.linear import Logistic, SolvedProbe
-from layermix.probes.metrics import auroc
 
 
 class CCS(SolvedProbe):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 
 
 class Configured:

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from layermix.datamodules.activations import Pooling
-from layermix.probes import directions
+from layermix.numerics import directions
+from layermix.numerics.scaler import Scaler
 from layermix.probes.base import Layer
 from layermix.probes.configured import require_positive
 from layermix.probes.linear import FeatureProbe
-from layermix.probes.scaler import Scaler
 
 
 class CovFisher(FeatureProbe):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from layermix.core.errors import InputError, NotApplicable
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.errors import InputError, NotApplicable
 from layermix.datamodules.module import DATASET, Supply
 from layermix.probes.base import Layer
 from layermix.probes.neural import MLP

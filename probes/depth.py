@@ -5,15 +5,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.core.errors import NotApplicable
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Pooling, Site
-from layermix.datamodules.errors import NotApplicable
-from layermix.probes import directions
+from layermix.numerics import directions
+from layermix.numerics.scaler import Scaler
 from layermix.probes.base import PAPER_C, evenly_spaced
 from layermix.probes.configured import require_positive
+from layermix.probes.layer_scores import Rank
 from layermix.probes.linear import FeatureProbe
-from layermix.probes.scaler import Scaler
-from layermix.probes.selection import Rank
 from layermix.probes.subspace import ProjectedProbe
 
 

@@ -9,16 +9,16 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from layermix.core.errors import InputError
+from layermix.core.processes import QUIET, alone_on, quietly
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.errors import InputError
 from layermix.datamodules.module import Supply
-from layermix.datamodules.ranks import QUIET, alone_on, quietly
 from layermix.probes.base import Probe, load_checkpoint, rebuild
 from layermix.probes.configured import instantiate
+from layermix.probes.layer_scores import Rank
 from layermix.probes.linear import L2LR, SolvedProbe
-from layermix.probes.selection import Rank
 from layermix.probes.selectors import Selector, TopK
 
 

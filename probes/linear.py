@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
+from layermix.numerics.scaler import Scaler
+from layermix.numerics.solver import fit_logistic
 from layermix.probes.base import PAPER_C, Layer, Probe
 from layermix.probes.configured import require_positive
-from layermix.probes.scaler import Scaler
-from layermix.probes.solver import fit_logistic
 
 CHUNK_ROWS = 256
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
+from layermix.core.errors import InputError
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.errors import InputError
+from layermix.numerics.metrics import unit_ranks
+from layermix.numerics.scaler import Scaler
 from layermix.probes.base import Layer, Probe
 from layermix.probes.configured import require_fraction, require_positive
-from layermix.probes.metrics import unit_ranks
-from layermix.probes.scaler import Scaler
 
 
 class NeuralProbe(Probe):

@@ -10,8 +10,8 @@ from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Site
 from layermix.probes.configured import require_positive
 from layermix.probes.ensemble import LayerMix, Member
+from layermix.probes.layer_scores import Rank, block_update, update_sites
 from layermix.probes.linear import L2LR, FeatureProbe
-from layermix.probes.selection import Rank, block_update, update_sites
 
 RIDGE = 0.1
 

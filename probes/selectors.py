@@ -8,10 +8,10 @@ from torch import Tensor
 
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Site
+from layermix.numerics.directions import mean_shift
+from layermix.numerics.scaler import Scaler
 from layermix.probes.configured import Configured, require_positive
-from layermix.probes.directions import mean_shift
-from layermix.probes.scaler import Scaler
-from layermix.probes.selection import LayerScores
+from layermix.probes.layer_scores import LayerScores
 
 Scores = Callable[[], LayerScores]
 

@@ -8,13 +8,13 @@ from torch.nn import functional as F
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Pooling, Site
 from layermix.datamodules.batches import Batch
-from layermix.probes.algebra import principal_axes
+from layermix.numerics.algebra import principal_axes
+from layermix.numerics.metrics import auroc
+from layermix.numerics.scaler import Scaler
 from layermix.probes.base import Layer
 from layermix.probes.configured import require_positive
+from layermix.probes.layer_scores import Rank
 from layermix.probes.linear import SolvedProbe
-from layermix.probes.metrics import auroc
-from layermix.probes.scaler import Scaler
-from layermix.probes.selection import Rank
 
 QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 

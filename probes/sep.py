@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layermix.core.errors import InputError, NotApplicable
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Pooling, Site
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.errors import InputError, NotApplicable
 from layermix.datamodules.module import Supply
 from layermix.probes.base import PAPER_C
+from layermix.probes.layer_scores import Rank, score_layers
 from layermix.probes.linear import FeatureProbe
-from layermix.probes.selection import Rank, score_layers
 
 BAND = 5
 

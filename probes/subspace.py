@@ -5,13 +5,13 @@ from torch import Tensor
 
 from layermix.datamodules.activations import Pooling
 from layermix.datamodules.batches import Batch
-from layermix.datamodules.kernels import product
-from layermix.probes import directions
-from layermix.probes.algebra import principal_axes
+from layermix.numerics import directions
+from layermix.numerics.algebra import principal_axes
+from layermix.numerics.kernels import product
+from layermix.numerics.solver import fit_logistic
 from layermix.probes.base import PAPER_C, Layer
 from layermix.probes.configured import require_positive
 from layermix.probes.linear import FeatureProbe
-from layermix.probes.solver import fit_logistic
 
 
 class ProjectedProbe(FeatureProbe):

@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.core.errors import NotApplicable
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Pooling, Site
-from layermix.datamodules.errors import NotApplicable
 from layermix.datamodules.module import Supply
-from layermix.probes.algebra import principal_axes
+from layermix.numerics.algebra import principal_axes
 from layermix.probes.base import Layer, evenly_spaced
 from layermix.probes.configured import require_positive
+from layermix.probes.layer_scores import Rank
 from layermix.probes.linear import FeatureProbe
-from layermix.probes.selection import Rank
 
 SHOWN_TOKENS = 64
 

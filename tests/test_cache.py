@@ -10,10 +10,10 @@ import transformers
 
 from layermix import DataSettings, InputError, LLMSettings, load_data
 from layermix.datamodules.activations import Activations, Block, Site
-from layermix.datamodules.kernels import allocate
 from layermix.llm import caching
 from layermix.llm.extractor import Extractor
 from layermix.llm.packing import rows_of
+from layermix.numerics.kernels import allocate
 from tests import tiny
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from layermix import Detector
+from layermix.core.processes import Ranks
 from layermix.datamodules import ActivationDataModule, batches
 from layermix.datamodules.activations import Activations
-from layermix.datamodules.ranks import Ranks
 from layermix.llm.extractor import Extractor
-from layermix.probes.selection import score_layers
+from layermix.probes.layer_scores import score_layers
 from tests import tiny
 from tests.test_extraction import branching_rows, extract, one_by_one
 from tests.test_probes import NAMES, bundled, everywhere, held_out_auroc

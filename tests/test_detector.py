@@ -11,11 +11,11 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from layermix import Detector, InputError, ModelSettings, Target
-from layermix.calibration import Calibration, rates
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.reading import read_table
+from layermix.detection.calibration import Calibration, rates
 from layermix.jobs import score
 from layermix.probes import L2LR
+from layermix.sources.reading import read_table
 from tests import tiny
 from tests.test_probes import WithOptions, fit
 

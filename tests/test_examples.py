@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from layermix import DataSettings, InputError, load_data
-from layermix.datamodules.examples import load_examples
-from layermix.datamodules.writing import write_table
+from layermix.sources.examples import load_examples
+from layermix.sources.writing import write_table
 from tests import tiny
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from layermix import DataSettings, InputError, LLMSettings
-from layermix.datamodules import columns, reading
-from layermix.datamodules.examples import load_examples
-from layermix.datamodules.reading import read_table, read_tables
-from layermix.datamodules.writing import write_tables
+from layermix.sources import columns, reading
 from layermix.llm.model import LanguageModel
+from layermix.sources.examples import load_examples
+from layermix.sources.reading import read_table, read_tables
+from layermix.sources.writing import write_tables
 from tests import tiny
 
 PROMPTS = ["Où, Zoë?", "Où, Zoë?", "Two\nlines; one", "Two\nlines; one"]

@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from layermix import DataSettings, Detector, InputError, LLMSettings
-from layermix.datamodules.examples import load_examples
-from layermix.datamodules.questions import (
+from layermix.llm.generation import Generator
+from layermix.llm.model import LanguageModel
+from layermix.llm.settings import GenerationSettings
+from layermix.sources.examples import load_examples
+from layermix.sources.questions import (
     QuestionSettings,
     is_refusal,
     lacks_reference,
     load_questions,
 )
-from layermix.llm.generation import Generator
-from layermix.llm.model import LanguageModel
-from layermix.llm.settings import GenerationSettings
 from tests import tiny
 from tests.test_extraction import SITES, one_by_one
 

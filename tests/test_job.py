@@ -15,12 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from layermix import Detector
+from layermix.core.processes import Ranks
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.folds import CrossValidation
-from layermix.datamodules.ranks import Ranks
-from layermix.evaluation import Evaluation, Folds
+from layermix.fitting.evaluation import Evaluation, Folds
+from layermix.fitting.training import Fitter
 from layermix.probes import CohensD, LayerMix, LayerMixPlus, TopK
-from layermix.training import Fitter
 from tests import tiny
 
 FEW = ("--cv.folds", 2, "--cv.inner_folds", 2)

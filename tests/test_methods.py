@@ -16,10 +16,10 @@ from sklearn.preprocessing import StandardScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from layermix import probes
+from layermix.core.errors import NotApplicable
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.errors import NotApplicable
-from layermix.probes import directions
-from layermix.probes.algebra import principal_axes
+from layermix.numerics import directions
+from layermix.numerics.algebra import principal_axes
 from layermix.probes.ccs import consistency_loss, contrast_pairs
 from layermix.probes.daft import reverse_gradient
 from layermix.probes.plus import stack

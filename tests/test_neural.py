@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from layermix.datamodules import ActivationDataModule, batches
 from layermix.datamodules.activations import Site
+from layermix.numerics.scaler import Scaler
 from layermix.probes import CLAP, L2LR, MLP, NODE, LayerMix
 from layermix.probes.clap import contrastive_loss
-from layermix.probes.scaler import Scaler
 from tests import tiny
 from tests.test_probes import bundled, fit, fit_predict, held_out_auroc, predict
 

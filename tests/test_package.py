@@ -12,7 +12,9 @@ import pytest
 
 from tests import tiny
 
-ORDER = ["datamodules", "probes", "callbacks", "layermix"]
+FOLDERS = ["datamodules", "probes", "callbacks", "configs", "layermix"]
+ORDER = "core numerics sources datamodules probes callbacks llm detection fitting reporting studies"
+ORDER = [*ORDER.split(), "serving", "jobs", "commands", "cli"]
 
 
 def sources(folder):
@@ -21,17 +23,14 @@ def sources(folder):
     ]
 
 
-@pytest.mark.parametrize("folder", ORDER)
-def test_imports_run_one_way_and_only_llm_imports_transformers(folder):
-    for path in sources(folder):
+@pytest.mark.parametrize("part", ORDER)
+def test_imports_run_one_way_and_only_llm_imports_transformers(part):
+    for path in sources(f"layermix/{part}"):
         imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", path.read_text(), flags=re.MULTILINE)
         for package, _, rest in (name.partition(".") for name in imported):
-            assert package != "transformers" or path.parent.name == "llm", path
+            assert package != "transformers" or part == "llm", path
             if package == "layermix":
-                part = rest.partition(".")[0]
-                assert ORDER.index(part if part in ORDER else "layermix") <= ORDER.index(folder), (
-                    path
-                )
+                assert ORDER.index(rest.partition(".")[0]) <= ORDER.index(part), path
 
 
 def test_top_level_help_imports_nothing_heavy():
@@ -55,9 +54,7 @@ def wheel(tree):
 
 def test_the_wheel_holds_every_source_file_inside_one_namespace(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    paths = [
-        path.relative_to(tiny.ROOT) for folder in [*ORDER, "configs"] for path in sources(folder)
-    ]
+    paths = [path.relative_to(tiny.ROOT) for folder in FOLDERS for path in sources(folder)]
     expected = {"layermix/" + path.as_posix().removeprefix("layermix/") for path in paths}
     assert packed == expected | {"layermix/py.typed"}
 

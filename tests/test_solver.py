@@ -10,10 +10,10 @@ from sklearn.preprocessing import StandardScaler
 
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations
-from layermix.datamodules.kernels import product
+from layermix.numerics.kernels import product
+from layermix.numerics.solver import fit_logistic
 from layermix.probes import L2LR
-from layermix.probes.selection import score_layers
-from layermix.probes.solver import fit_logistic
+from layermix.probes.layer_scores import score_layers
 from tests import tiny
 from tests.test_probes import fit_predict
 

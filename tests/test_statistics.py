@@ -8,9 +8,9 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from torchmetrics.functional.classification import binary_auroc
 
-from layermix.controls import length_scores, tfidf_scores
-from layermix.probes.metrics import auroc, unit_ranks
-from layermix.statistics import Measured, bootstrap_auroc, holm
+from layermix.fitting.controls import length_scores, tfidf_scores
+from layermix.fitting.statistics import Measured, bootstrap_auroc, holm
+from layermix.numerics.metrics import auroc, unit_ranks
 
 
 def metrics_of(*args):

@@ -13,9 +13,9 @@ from sklearn.model_selection import PredefinedSplit, cross_val_score
 
 from layermix import DataSettings, LLMSettings, load_data
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.examples import Examples, load_examples
 from layermix.llm.model import LanguageModel
 from layermix.llm.steering import steered_log_probabilities
+from layermix.sources.examples import Examples, load_examples
 from layermix.studies import STUDIES, Lab, StudySettings
 from layermix.studies.transfer import procrustes
 from tests import tiny

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from layermix import InputError
-from layermix.datamodules.reading import read_table
-from layermix.datamodules.tables import join_columns
-from layermix.datamodules.writing import write_table
+from layermix.sources.reading import read_table
+from layermix.sources.tables import join_columns
+from layermix.sources.writing import write_table
 from tests import tiny
 
 HEADER = ["question", "answer", "hallucinated"]

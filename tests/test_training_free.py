@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from layermix import LLMSettings
-from layermix.datamodules.ranks import Ranks
+from layermix.core.processes import Ranks
 from layermix.llm.extractor import Extractor
 from layermix.llm.head import unembedding
 from layermix.llm.model import LanguageModel

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from layermix.datamodules.named import bundled_facts
+from layermix.sources.named import bundled_facts
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS, WIDTH, VOCABULARY = 3, 32, 600

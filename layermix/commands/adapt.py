@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from layermix.calibration import Target
 from layermix.commands.job import job_parser, parse_job
 from layermix.commands.train import show
+from layermix.core.errors import InputError
 from layermix.datamodules.activations import require_sites
-from layermix.datamodules.errors import InputError
-from layermix.detector import Detector
+from layermix.detection.calibration import Target
+from layermix.detection.detector import Detector
 from layermix.jobs.run import Run
 from layermix.jobs.train import train
 from layermix.llm.settings import ModelSettings

@@ -3,9 +3,9 @@
 import shutil
 
 from layermix.commands.options import new_parser, parse
+from layermix.core.errors import InputError
+from layermix.core.files import format_bytes
 from layermix.datamodules.cache import cache_root, list_entries
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.files import format_bytes
 
 
 def main(args: list[str]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from layermix.commands.config_files import bundled_probe, probe_names
 from layermix.commands.job import DEFAULTS, add_probe, job_parser, parse_job, probe_name
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 from layermix.jobs.compare import NOT_PROBES, REFERENCE, compare
 from layermix.jobs.run import Run
 from layermix.probes import Probe

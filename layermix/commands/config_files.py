@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from layermix.datamodules.errors import InputError, check_version
+from layermix.core.errors import InputError, check_version
 from layermix.probes import Probe
 from layermix.probes.configured import instantiate
 

@@ -1,10 +1,10 @@
 """Fill the activation cache and stop. Takes the options of `train`."""
 
 from layermix.commands.job import DEFAULTS, add_probe, job_parser, parse_job
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import load_examples
-from layermix.devices import launch
-from layermix.preparation import Preparation
+from layermix.core.errors import InputError
+from layermix.fitting.devices import launch
+from layermix.fitting.preparation import Preparation
+from layermix.sources.examples import load_examples
 
 
 def main(args: list[str]) -> None:

@@ -4,12 +4,12 @@ import pkgutil
 from pathlib import Path
 
 from layermix.commands.options import new_parser, parse
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.named import QUESTION_TEMPLATE
-from layermix.datamodules.questions import QuestionSettings, lacks_reference, load_questions
-from layermix.datamodules.tables import require_format
+from layermix.core.errors import InputError
 from layermix.jobs.outputs import require_new
 from layermix.llm.settings import GenerationSettings, LLMSettings
+from layermix.sources.named import QUESTION_TEMPLATE
+from layermix.sources.questions import QuestionSettings, lacks_reference, load_questions
+from layermix.sources.tables import require_format
 
 
 def main(args: list[str]) -> None:
@@ -42,7 +42,7 @@ def main(args: list[str]) -> None:
     questions = load_questions(options.data)
 
     # Slow to import, so a bad file is reported first.
-    from layermix.devices import best_device
+    from layermix.fitting.devices import best_device
     from layermix.jobs.generate import KEPT, generate, set_aside_path
     from layermix.llm.model import LanguageModel
 

@@ -7,16 +7,16 @@ import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch import Trainer
 
-from layermix.calibration import Target
 from layermix.commands.config_files import FORMAT_VERSION, expand
 from layermix.commands.options import new_parser, parse
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import DataSettings
+from layermix.core.errors import InputError
 from layermix.datamodules.folds import CrossValidation
+from layermix.detection.calibration import Target
 from layermix.jobs.run import Job
 from layermix.llm.settings import LLMSettings
 from layermix.probes import Probe
 from layermix.reporting.dashboard import WandbSettings
+from layermix.sources.examples import DataSettings
 
 DEFAULTS = "--config=configs/default.yaml"
 # What a run controls itself, or what would make it evaluate on only some of the rows.

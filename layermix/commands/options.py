@@ -4,7 +4,7 @@ from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
-from layermix.datamodules.errors import InputError, causes
+from layermix.core.errors import InputError, causes
 
 
 def new_parser(command: str, description: str | None) -> ArgumentParser:

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from layermix.calibration import Target
 from layermix.commands.options import new_parser, parse
-from layermix.datamodules.columns import TextColumns
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import DataSettings
-from layermix.datamodules.tables import require_format
+from layermix.core.errors import InputError
+from layermix.detection.calibration import Target
 from layermix.jobs.score import Input, score_file
 from layermix.llm.settings import ModelSettings
+from layermix.sources.columns import TextColumns
+from layermix.sources.examples import DataSettings
+from layermix.sources.tables import require_format
 
 
 def main(args: list[str]) -> None:
@@ -31,7 +31,9 @@ def main(args: list[str]) -> None:
         raise InputError(f"--output {output} is a folder or the input itself. Name another file.")
     source = Input(DataSettings(source=str(path), **vars(options.data)))
 
-    from layermix.detector import Detector  # slow to import, so a bad file is reported first
+    from layermix.detection.detector import (
+        Detector,  # slow to import, so a bad file is reported first
+    )
 
     detector = Detector.load(options.detector, options.device, options.llm)
     detector.target = options.threshold or detector.target

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from layermix.commands.job import job_parser, parse_job
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 from layermix.jobs.run import Run
 from layermix.jobs.study import study
 from layermix.reporting.terminal import show_table

@@ -13,15 +13,15 @@ import numpy as np
 from pandas import DataFrame
 from scipy.special import expit
 
-from layermix.datamodules.errors import NotApplicable
-from layermix.datamodules.writing import write_table
-from layermix.evaluation import baseline_scores
+from layermix.core.errors import NotApplicable
+from layermix.fitting.evaluation import baseline_scores
+from layermix.fitting.statistics import Metrics, holm
 from layermix.jobs.run import Run
 from layermix.llm.training_free import SHARED_PASS, TRAINING_FREE, TrainingFree
 from layermix.probes import Probe
 from layermix.reporting.findings import Findings, Plot, Table
 from layermix.reporting.tables import CONTROLS, verdict, worst_errors
-from layermix.statistics import Metrics, holm
+from layermix.sources.writing import write_table
 
 REFERENCE = "layermix"
 RESAMPLES = 10_000

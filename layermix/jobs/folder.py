@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from layermix.datamodules.files import remove_abandoned
+from layermix.core.files import remove_abandoned
 
 RESULTS = "results.json"
 WORK = "unfinished"

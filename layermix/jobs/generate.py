@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from layermix.datamodules.columns import USUAL_NAMES
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.questions import Questions, is_refusal
-from layermix.datamodules.tables import join_columns
-from layermix.datamodules.writing import write_table
+from layermix.core.errors import InputError
 from layermix.jobs.outputs import journal_for
 from layermix.llm.generation import Generator, plan_prompts
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings
+from layermix.sources.columns import USUAL_NAMES
+from layermix.sources.questions import Questions, is_refusal
+from layermix.sources.tables import join_columns
+from layermix.sources.writing import write_table
 
 Labeller = Callable[[str, str, Sequence[str]], bool | None]
 """From a question, an answer and the references: True if hallucinated, None to set it aside."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.files import Journal
+from layermix.core.errors import InputError
+from layermix.core.files import Journal
 
 
 def require_new(output: Path) -> None:

@@ -19,20 +19,20 @@ import yaml
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import DataSettings, Examples, load_examples, number
-from layermix.datamodules.files import atomically
+from layermix.core.errors import InputError
+from layermix.core.files import atomically
 from layermix.datamodules.folds import CrossValidation
-from layermix.devices import launch
-from layermix.evaluation import Evaluation, Folds
+from layermix.fitting.devices import launch
+from layermix.fitting.evaluation import Evaluation, Folds
+from layermix.fitting.preparation import Preparation
+from layermix.fitting.training import Fitter, check_options
 from layermix.jobs.folder import RESULTS, WORK, claim
 from layermix.llm.settings import LLMSettings
-from layermix.preparation import Preparation
 from layermix.probes import Probe
 from layermix.reporting.dashboard import WandbSettings, log_findings, log_summary, wandb_run
 from layermix.reporting.findings import Findings
 from layermix.reporting.page import write_report
-from layermix.training import Fitter, check_options
+from layermix.sources.examples import DataSettings, Examples, load_examples, number
 
 FORMAT_VERSION = 1
 LIBRARIES = ("torch", "lightning", "transformers", "scikit-learn", "layermix")

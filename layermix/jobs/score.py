@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from layermix.datamodules.arrays import holds_arrays, read_arrays
-from layermix.datamodules.columns import Texts, describe_columns, read_texts
-from layermix.datamodules.examples import DataSettings, one_response_a_row
-from layermix.datamodules.files import Journal
-from layermix.datamodules.reading import read_tables
-from layermix.datamodules.tables import Table, join_columns
-from layermix.datamodules.writing import Columns, write_tables
+from layermix.core.files import Journal
 from layermix.jobs.outputs import journal_for
+from layermix.sources.arrays import holds_arrays, read_arrays
+from layermix.sources.columns import Texts, describe_columns, read_texts
+from layermix.sources.examples import DataSettings, one_response_a_row
+from layermix.sources.reading import read_tables
+from layermix.sources.tables import Table, join_columns
+from layermix.sources.writing import Columns, write_tables
 
 if TYPE_CHECKING:
-    from layermix.detector import Detector
+    from layermix.detection.detector import Detector
 
 PIECE_ROWS = 2048
 
@@ -65,7 +65,7 @@ def score_file(detector: "Detector", source: Input, output: Path) -> None:
 
 
 def _scored_pieces(detector: "Detector", source: Input, journal: Journal) -> Iterator[Columns]:
-    from layermix.familiarity import warn_if_unfamiliar
+    from layermix.detection.familiarity import warn_if_unfamiliar
 
     def assess(texts: Texts) -> dict[str, Any]:
         scores, unfamiliar = detector.assess(texts.prompts, texts.responses)

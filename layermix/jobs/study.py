@@ -4,8 +4,8 @@ import logging
 
 from scipy.special import expit
 
+from layermix.core.errors import InputError, NotApplicable
 from layermix.datamodules.activations import Site, require_sites
-from layermix.datamodules.errors import InputError, NotApplicable
 from layermix.jobs.run import Run
 from layermix.reporting.findings import Findings
 from layermix.reporting.tables import verdict, worst_errors

@@ -7,17 +7,17 @@ import numpy as np
 from pandas import DataFrame
 from scipy.special import expit
 
-from layermix.calibration import Calibration, Target, cross_calibrate, rates, reliability
-from layermix.datamodules.tables import join_columns
-from layermix.datamodules.writing import write_table
-from layermix.detector import Detector
-from layermix.evaluation import baseline_scores, baseline_sites
+from layermix.detection.calibration import Calibration, Target, cross_calibrate, rates, reliability
+from layermix.detection.detector import Detector
+from layermix.fitting.evaluation import baseline_scores, baseline_sites
+from layermix.fitting.statistics import Metrics
 from layermix.jobs.run import Run
 from layermix.probes import Probe
 from layermix.reporting.dashboard import log_detector
 from layermix.reporting.findings import Findings, Plot, Table
 from layermix.reporting.tables import CONTROLS, TITLES, layer_curve, verdict, worst_errors
-from layermix.statistics import Metrics
+from layermix.sources.tables import join_columns
+from layermix.sources.writing import write_table
 
 
 def train(

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layermix.core.errors import InputError
+from layermix.core.files import format_bytes
+from layermix.core.processes import Ranks
 from layermix.datamodules.activations import Activations, Site
 from layermix.datamodules.cache import ActivationCache
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.files import format_bytes
-from layermix.datamodules.ranks import Ranks
 from layermix.llm.extractor import Extractor
 from layermix.llm.model import LanguageModel
 from layermix.llm.packing import Pack, rows_of

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from layermix.core.errors import InputError
 from layermix.datamodules.activations import Site, require_finite
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.kernels import HAS_ONEDNN, product
 from layermix.llm.packing import (
     Layout,
     Pack,
@@ -24,6 +23,7 @@ from layermix.llm.packing import (
     rows_of,
 )
 from layermix.llm.tokens import Tokens
+from layermix.numerics.kernels import HAS_ONEDNN, product
 
 # The families in which tests show that a tree mask equals the plain pass. ALiBi and recurrent
 # layers ignore it without an error, so nothing is packed on trust.

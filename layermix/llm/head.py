@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layermix.datamodules.errors import NotApplicable
+from layermix.core.errors import NotApplicable
 from layermix.llm.extractor import Extractor
 from layermix.llm.packing import Layout
 

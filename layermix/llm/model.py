@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from layermix.core.errors import InputError
 from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.cache import cache_root
-from layermix.datamodules.errors import InputError
 from layermix.llm.extractor import Extractor
 from layermix.llm.packing import Pack, halve, rows_of, size_of
 from layermix.llm.settings import LLMSettings

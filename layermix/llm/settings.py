@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from layermix.core.errors import InputError
 from layermix.datamodules.activations import Pooling
-from layermix.datamodules.errors import InputError
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layermix.datamodules.errors import NotApplicable
+from layermix.core.errors import NotApplicable
 from layermix.llm.extractor import Extractor
 from layermix.llm.head import Predicted, bare_head
 from layermix.llm.packing import Pack, lay_out

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import xxhash
 
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 
 # Some chat templates write today's date, which would change every vector overnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)

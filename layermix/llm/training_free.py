@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from layermix.core.processes import Ranks
 from layermix.datamodules.activations import Site
 from layermix.datamodules.cache import ActivationCache
-from layermix.datamodules.ranks import Ranks
 from layermix.llm.caching import distinct_rows, find_missing, in_shards, plan_missing
 from layermix.llm.generation import Generator, plan_prompts
 from layermix.llm.model import LanguageModel

@@ -16,8 +16,8 @@ from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 from safetensors.torch import load_file
 from transformers.utils.hub import cached_file
 
-from layermix.datamodules.errors import InputError, causes
-from layermix.datamodules.files import atomically
+from layermix.core.errors import InputError, causes
+from layermix.core.files import atomically
 
 # In the order in which transformers prefers them.
 WEIGHT_FILES = (

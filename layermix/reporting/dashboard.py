@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import WandbLogger
 from pandas import DataFrame
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 from layermix.reporting.findings import PRIVATE, Findings
 
 MAX_POINTS = 2000

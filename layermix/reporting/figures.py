@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from pandas import DataFrame
 
-from layermix.datamodules.files import atomically
+from layermix.core.files import atomically
 from layermix.reporting.findings import Plot
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ as well.

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jinja2
 
-from layermix.datamodules.files import atomically
-from layermix.datamodules.writing import write_table
+from layermix.core.files import atomically
 from layermix.reporting.figures import save_figure
 from layermix.reporting.findings import Findings, readable
+from layermix.sources.writing import write_table
 
 
 def write_report(sections: Sequence[Findings], folder: Path, about: str, command: str) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Collection
 import numpy as np
 from pandas import DataFrame
 
-from layermix.datamodules.examples import Examples
-from layermix.probes.selection import LayerScores
+from layermix.fitting.statistics import Measured
+from layermix.probes.layer_scores import LayerScores
 from layermix.reporting.findings import Plot, Table
-from layermix.statistics import Measured
+from layermix.sources.examples import Examples
 
 TITLES = {
     "oracle_layer": "Oracle layer",

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from layermix.datamodules.errors import NotApplicable
-from layermix.datamodules.examples import Examples
+from layermix.core.errors import NotApplicable
 from layermix.llm.model import require_reachable
 from layermix.reporting.findings import Findings
+from layermix.sources.examples import Examples
 from layermix.studies.controls import controls
 from layermix.studies.geometry import geometry
 from layermix.studies.lab import Lab, StudySettings

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from pandas import DataFrame
 
-from layermix.evaluation import Evaluation, Folds
+from layermix.fitting.evaluation import Evaluation, Folds
+from layermix.numerics.metrics import auroc
 from layermix.probes import TopK
 from layermix.probes.base import PAPER_C
-from layermix.probes.metrics import auroc
 from layermix.reporting.findings import Findings, Table
 from layermix.reporting.tables import TITLES, verdict
 from layermix.studies.lab import Lab, View, logits_of, mixed

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from layermix.datamodules import ActivationDataModule
+from layermix.numerics.algebra import principal_axes
+from layermix.numerics.directions import centred_classes, mean_shift
+from layermix.numerics.scaler import Scaler
 from layermix.probes import LDA, MLP, SVD, Unregularized
-from layermix.probes.algebra import principal_axes
 from layermix.probes.base import PAPER_C
-from layermix.probes.directions import centred_classes, mean_shift
-from layermix.probes.scaler import Scaler
 from layermix.probes.selectors import cohens_d
 from layermix.reporting.findings import Findings, Plot, Table
 from layermix.studies.lab import Lab, View, logits_of

@@ -11,23 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layermix.core.errors import InputError
+from layermix.core.processes import Ranks
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Pooling, Site, require_sites
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import Examples
 from layermix.datamodules.folds import CrossValidation
-from layermix.datamodules.ranks import Ranks
-from layermix.evaluation import Evaluation
+from layermix.fitting.evaluation import Evaluation
+from layermix.fitting.training import Fitter
 from layermix.llm.settings import LLMSettings
+from layermix.numerics.metrics import auroc
+from layermix.numerics.scaler import Scaler
+from layermix.numerics.solver import fit_logistic
 from layermix.probes.base import PAPER_C
 from layermix.probes.ensemble import mix_logits
+from layermix.probes.layer_scores import LayerScores
 from layermix.probes.linear import SolvedProbe
-from layermix.probes.metrics import auroc
-from layermix.probes.scaler import Scaler
-from layermix.probes.selection import LayerScores
 from layermix.probes.selectors import Selector
-from layermix.probes.solver import fit_logistic
-from layermix.training import Fitter
+from layermix.sources.examples import Examples
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from pandas import DataFrame
 
-from layermix.evaluation import baseline_scores
+from layermix.fitting.evaluation import baseline_scores
 from layermix.probes import CohensD, TopK
 from layermix.reporting.findings import Findings, Plot, Table
 from layermix.reporting.tables import TITLES, layer_curve

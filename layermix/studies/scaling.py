@@ -8,11 +8,11 @@ from typing import Any
 
 from pandas import DataFrame
 
-from layermix.datamodules.examples import Examples
-from layermix.evaluation import Evaluation, baseline_scores
-from layermix.preparation import Preparation
+from layermix.fitting.evaluation import Evaluation, baseline_scores
+from layermix.fitting.preparation import Preparation
 from layermix.probes import TopK
 from layermix.reporting.findings import Findings, Plot, Table
+from layermix.sources.examples import Examples
 from layermix.studies.lab import Lab, layer_scores, mixed
 
 TUNED = re.compile(r"-(instruct|it|chat)(?=-|$)", re.IGNORECASE)

@@ -14,15 +14,15 @@ from pandas import DataFrame
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.core.errors import NotApplicable
 from layermix.datamodules.activations import Site
-from layermix.datamodules.errors import NotApplicable
-from layermix.datamodules.examples import Examples
 from layermix.llm.model import LanguageModel
 from layermix.llm.steering import steered_log_probabilities
+from layermix.numerics.directions import mean_shift
+from layermix.numerics.solver import fit_logistic
 from layermix.probes import L2LR
-from layermix.probes.directions import mean_shift
-from layermix.probes.solver import fit_logistic
 from layermix.reporting.findings import Findings, Plot, Table
+from layermix.sources.examples import Examples
 from layermix.studies.lab import Lab
 
 QUESTIONS_AT_ONCE = 25

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from pandas import DataFrame
 
+from layermix.numerics.directions import rank_neurons
 from layermix.probes import MLP, PLS
 from layermix.probes.base import PAPER_C
-from layermix.probes.directions import rank_neurons
 from layermix.reporting.findings import Findings, Plot, Table
 from layermix.studies.lab import Lab, logits_of, spread
 

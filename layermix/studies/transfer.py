@@ -8,16 +8,16 @@ from pandas import DataFrame
 from torch import Tensor
 from torch.nn import functional as F
 
-from layermix.datamodules.examples import number
-from layermix.datamodules.tables import canonical
-from layermix.evaluation import Evaluation
+from layermix.fitting.evaluation import Evaluation
+from layermix.numerics.algebra import principal_axes
+from layermix.numerics.directions import mean_shift
+from layermix.numerics.scaler import Scaler
 from layermix.probes import DAFT, L2LR, Probe, VocabBridge
-from layermix.probes.algebra import principal_axes
 from layermix.probes.base import PAPER_C
-from layermix.probes.directions import mean_shift
 from layermix.probes.linear import Logistic
-from layermix.probes.scaler import Scaler
 from layermix.reporting.findings import Findings, Plot, Table
+from layermix.sources.examples import number
+from layermix.sources.tables import canonical
 from layermix.studies.lab import Lab, View, logits_of
 
 ADAPTATION_ROWS = (50, 100, 200, 500)

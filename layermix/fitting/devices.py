@@ -7,8 +7,8 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.ranks import Ranks, quietly
+from layermix.core.errors import InputError
+from layermix.core.processes import Ranks, quietly
 
 
 def best_device(device: str | torch.device | None = None) -> torch.device:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 
 Message = dict[str, str]
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}

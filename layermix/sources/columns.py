@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from layermix.datamodules.conversations import as_prompt, clean, read_messages
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.labels import FACTUAL, HALLUCINATED, LABEL_NAMES
-from layermix.datamodules.tables import Table, canonical
+from layermix.core.errors import InputError
+from layermix.sources.conversations import as_prompt, clean, read_messages
+from layermix.sources.labels import FACTUAL, HALLUCINATED, LABEL_NAMES
+from layermix.sources.tables import Table, canonical
 
 MAX_CHARACTERS = 1_000_000
 ANSWERS = ("response", "answer", "completion", "output", "reply")

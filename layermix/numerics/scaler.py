@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from layermix.datamodules.kernels import allocate
+from layermix.numerics.kernels import allocate
 
 
 class Scaler(nn.Module):

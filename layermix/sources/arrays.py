@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from layermix.core.errors import InputError
 from layermix.datamodules.activations import raw_bytes
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.tables import Table
+from layermix.sources.tables import Table
 
 SUFFIXES = (".npz", ".safetensors")
 

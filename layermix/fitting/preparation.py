@@ -8,19 +8,19 @@ from pathlib import Path
 import xxhash
 from torch import Tensor
 
+from layermix.core.errors import InputError
+from layermix.core.processes import Ranks
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations, raw_bytes
 from layermix.datamodules.cache import ActivationCache, cache_root
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import DataSettings, Examples, load_examples
 from layermix.datamodules.folds import CrossValidation
 from layermix.datamodules.module import Supply, make_columns
-from layermix.datamodules.ranks import Ranks
-from layermix.devices import best_device
+from layermix.fitting.devices import best_device
 from layermix.llm.caching import extract_cached
 from layermix.llm.head import unembedding
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import LLMSettings
+from layermix.sources.examples import DataSettings, Examples, load_examples
 
 
 class Preparation:

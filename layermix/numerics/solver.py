@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from layermix.datamodules.kernels import allocate, product
+from layermix.numerics.kernels import allocate, product
 
 TOLERANCE = 0.04
 MAX_STEPS = 10_000  # barely separable rows under a vanishing penalty take thousands

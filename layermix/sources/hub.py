@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.reading import read_table
-from layermix.datamodules.tables import Table
+from layermix.core.errors import InputError
+from layermix.sources.reading import read_table
+from layermix.sources.tables import Table
 
 HUB_ID = r"[\w-][\w.-]*/[\w.-]+"
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from layermix.datamodules.columns import find_column, missing_column, prompt_cells
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.examples import DataSettings, load_table
-from layermix.datamodules.tables import Table
+from layermix.core.errors import InputError
+from layermix.sources.columns import find_column, missing_column, prompt_cells
+from layermix.sources.examples import DataSettings, load_table
+from layermix.sources.tables import Table
 
 # On normalised text, from its start: a hedge after an answer does not undo the answer.
 REFUSAL = re.compile(

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.tables import Table, canonical
+from layermix.core.errors import InputError
+from layermix.sources.tables import Table, canonical
 
 Record = dict[str, Any]
 QUESTION_TEMPLATE = "Q: {prompt}\nA:"
@@ -136,7 +136,7 @@ def bundled_facts() -> Table:
     Within a group every question and every answer is once factual and once hallucinated, so
     wording alone cannot separate the classes.
     """
-    text = resources.files("layermix.datamodules").joinpath("facts.yaml").read_text("utf-8")
+    text = resources.files("layermix.sources").joinpath("facts.yaml").read_text("utf-8")
     groups = []
     for kind, content in yaml.safe_load(text).items():
         for index, line in enumerate(content["pairs"]):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Site
-from layermix.probes.algebra import principal_axes
-from layermix.probes.scaler import Scaler
+from layermix.numerics.algebra import principal_axes
+from layermix.numerics.scaler import Scaler
 
 AXES = 64
 SAMPLE_ROWS = 4000

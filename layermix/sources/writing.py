@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.files import atomically
-from layermix.datamodules.tables import require_format
+from layermix.core.errors import InputError
+from layermix.core.files import atomically
+from layermix.sources.tables import require_format
 
 Columns = Mapping[str, Sequence[Any]]
 SHEET_ROWS, SHEET_CHARACTERS = 2**20, 2**15 - 1

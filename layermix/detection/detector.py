@@ -11,18 +11,18 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from layermix import detector_files
-from layermix.calibration import Calibration, Target
+from layermix.core.errors import InputError
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations, Origin, require_sites
-from layermix.datamodules.conversations import as_prompt
-from layermix.datamodules.errors import InputError
-from layermix.devices import best_device
-from layermix.familiarity import Familiarity, warn_if_unfamiliar
+from layermix.detection import stored as detector_files
+from layermix.detection.calibration import Calibration, Target
+from layermix.detection.familiarity import Familiarity, warn_if_unfamiliar
+from layermix.fitting.devices import best_device
 from layermix.llm.generation import Generator, plan_prompts
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings, LLMSettings, ModelSettings
 from layermix.probes.base import Probe, rebuild
+from layermix.sources.conversations import as_prompt
 
 
 class Answer(NamedTuple):

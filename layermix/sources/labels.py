@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.tables import canonical
+from layermix.core.errors import InputError
+from layermix.sources.tables import canonical
 
 # Words that, as a column's name or as a value, say which class they mean.
 HALLUCINATED = {"hallucinated", "hallucination", "hallucinations", "fabricated", "nonfactual"}

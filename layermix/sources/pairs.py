@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from layermix.datamodules.columns import (
+from layermix.core.errors import InputError
+from layermix.sources.columns import (
     USUAL_NAMES,
     TextColumns,
     find_column,
     missing_column,
     text_cells,
 )
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.tables import Table, canonical, join_columns
+from layermix.sources.tables import Table, canonical, join_columns
 
 # What the lines gain when they are split, and so what must not be confused with the user's columns.
 RESPONSE, LABEL = "response", "hallucinated"

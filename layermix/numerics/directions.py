@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from layermix.probes.algebra import (
+from layermix.numerics.algebra import (
     conjugate_gradients,
     gram_norm_squared,
     principal_axes,

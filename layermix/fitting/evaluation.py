@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from layermix.controls import length_scores, tfidf_scores
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Site
 from layermix.datamodules.folds import CrossValidation
+from layermix.fitting.controls import length_scores, tfidf_scores
+from layermix.fitting.statistics import RESAMPLES, Measured, Metrics
+from layermix.fitting.training import Fitter
 from layermix.probes import Probe
 from layermix.probes.base import named_layers
 from layermix.probes.ensemble import mix_logits
-from layermix.probes.selection import LayerScores, Rank, Ranking, score_layers
-from layermix.statistics import RESAMPLES, Measured, Metrics
-from layermix.training import Fitter
+from layermix.probes.layer_scores import LayerScores, Rank, Ranking, score_layers
 
 SPREAD_ROWS = 2000
 

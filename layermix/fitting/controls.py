@@ -7,7 +7,7 @@ import torch
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 
-from layermix.probes.metrics import auroc
+from layermix.numerics.metrics import auroc
 
 
 def length_scores(responses: Sequence[str], labels: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
+from layermix.core.processes import Ranks
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations, Site
-from layermix.datamodules.ranks import Ranks
-from layermix.probes.metrics import auroc
-from layermix.probes.solver import fit_logistic
+from layermix.numerics.metrics import auroc
+from layermix.numerics.solver import fit_logistic
 
 
 class LayerScores(NamedTuple):

@@ -13,9 +13,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from layermix.datamodules import tables
-from layermix.datamodules.arrays import holds_arrays, read_arrays, row_digests
-from layermix.datamodules.columns import (
+from layermix.core.errors import InputError
+from layermix.sources import tables
+from layermix.sources.arrays import holds_arrays, read_arrays, row_digests
+from layermix.sources.columns import (
     TextColumns,
     describe_columns,
     find_column,
@@ -23,13 +24,12 @@ from layermix.datamodules.columns import (
     read_texts,
     text_cells,
 )
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.hub import HUB_ID, read_hub
-from layermix.datamodules.labels import read_labels
-from layermix.datamodules.named import QUESTION_TEMPLATE, RECIPES, bundled_facts, recognise
-from layermix.datamodules.pairs import split_pairs
-from layermix.datamodules.reading import read_table
-from layermix.datamodules.tables import Table
+from layermix.sources.hub import HUB_ID, read_hub
+from layermix.sources.labels import read_labels
+from layermix.sources.named import QUESTION_TEMPLATE, RECIPES, bundled_facts, recognise
+from layermix.sources.pairs import split_pairs
+from layermix.sources.reading import read_table
+from layermix.sources.tables import Table
 
 log = logging.getLogger(__name__)
 

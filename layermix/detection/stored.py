@@ -9,10 +9,10 @@ import safetensors.torch
 import xxhash
 from torch import Tensor
 
-from layermix.datamodules.errors import InputError, check_version
-from layermix.datamodules.files import atomically
-from layermix.datamodules.hub import HUB_ID
+from layermix.core.errors import InputError, check_version
+from layermix.core.files import atomically
 from layermix.probes.base import FORMAT_VERSION
+from layermix.sources.hub import HUB_ID
 
 DESCRIPTION = "detector.json"
 WEIGHTS = "weights.safetensors"

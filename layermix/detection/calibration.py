@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from layermix.datamodules.errors import InputError
-from layermix.probes.solver import fit_logistic
+from layermix.core.errors import InputError
+from layermix.numerics.solver import fit_logistic
 
 BINS = 10
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import distributed
 
-from layermix.datamodules.errors import InputError
+from layermix.core.errors import InputError
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from layermix.datamodules.kernels import product
+from layermix.numerics.kernels import product
 
 Operator = Callable[[Tensor], Tensor]
 PCA_STEPS = 4

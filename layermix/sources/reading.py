@@ -13,8 +13,8 @@ from zipfile import BadZipFile
 
 import charset_normalizer
 
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.tables import Table, canonical, require_format
+from layermix.core.errors import InputError
+from layermix.sources.tables import Table, canonical, require_format
 
 DELIMITERS = ",\t;|"
 HEADER_SEARCH_ROWS = 20

@@ -16,13 +16,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
 from layermix.callbacks import EpochProgress, Predictions, SeedEachEpoch, TrainingCurves
+from layermix.core.errors import InputError
+from layermix.core.files import Journal, atomically
+from layermix.core.processes import QUIET, Ranks, alone_on, quietly
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.errors import InputError
-from layermix.datamodules.files import Journal, atomically
-from layermix.datamodules.ranks import QUIET, Ranks, alone_on, quietly
-from layermix.devices import placement
+from layermix.fitting.devices import placement
 from layermix.probes import LayerMix, Probe, SolvedProbe, load_checkpoint
-from layermix.probes.selection import Rank
+from layermix.probes.layer_scores import Rank
 
 CHECKPOINTING: dict[str, Any] = {"enable_checkpointing": True}
 # The Trainer options that mean something for a probe that is solved in one step.

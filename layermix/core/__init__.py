@@ -1,0 +1,1 @@
+"""What every other part stands on: errors, files, processes, rows and sites."""

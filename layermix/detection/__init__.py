@@ -1,0 +1,1 @@
+"""Detectors: their stored form, calibration and scoring."""

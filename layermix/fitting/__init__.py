@@ -1,0 +1,1 @@
+"""Fitting probes, nested evaluation, statistics and controls."""

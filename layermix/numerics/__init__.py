@@ -1,0 +1,1 @@
+"""The solver, linear algebra, fast products and AUROC."""

@@ -1,0 +1,1 @@
+"""From files, frames and hub datasets to rows."""
