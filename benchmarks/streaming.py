@@ -20,7 +20,7 @@ from safetensors import safe_open
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import options, race
-from layermix.core.processes import QUIET, Ranks
+from layermix.core.processes import QUIET, Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.cache import ActivationCache
@@ -112,7 +112,10 @@ def memory(root: Path, name: str) -> None:
             time.sleep(0.01)
 
     threading.Thread(target=watch, daemon=True).start()
-    data, fitter = open_data(root), Fitter({"accelerator": "cpu"}, Ranks(), 0, root / name / "work")
+    data, fitter = (
+        open_data(root),
+        Fitter({"accelerator": "cpu"}, Processes(), 0, root / name / "work"),
+    )
     if name == "LayerMix":
         evaluation = Evaluation(data, fitter)
         evaluation.cross_validate(LayerMix())

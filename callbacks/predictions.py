@@ -6,7 +6,7 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules.batches import Batch
 
 
@@ -31,8 +31,8 @@ class Predictions(Callback):
         self._parts.append((batch["rows"].cpu().numpy(), outputs.cpu().numpy()))
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        ranks = Ranks(pl_module.device, trainer.global_rank, trainer.world_size)
-        parts = [part for share in ranks.gather(self._parts) for part in share]
+        processes = Processes(pl_module.device, trainer.global_rank, trainer.world_size)
+        parts = [part for share in processes.gather(self._parts) for part in share]
         rows, logits = map(np.concatenate, zip(*parts, strict=True))
         order = rows.argsort()
         self.rows, self.logits = rows[order], logits[order]

@@ -132,7 +132,7 @@ class ActivationDataModule(LightningDataModule):
             order = random.choice(len(rows), len(rows), p=0.5 / np.bincount(labels)[labels])
         else:
             order = random.permutation(len(rows))
-        # Ranks must take equally many steps, so a few rows repeat.
+        # Processes must take equally many steps, so a few rows repeat.
         order = np.resize(order, len(order) + -len(order) % trainer.world_size)
         return cut(order[trainer.global_rank :: trainer.world_size].copy(), probe.batch_size)
 

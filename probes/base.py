@@ -10,13 +10,13 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from layermix.core.errors import InputError, check_version
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Origin, Pooling, Site, require_sites
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.module import Supply
 from layermix.probes.configured import Configured, instantiate, plain
-from layermix.probes.layer_scores import Rank, Ranking
+from layermix.probes.layer_scores import Rank, LayerScorer
 
 FORMAT_VERSION = 1
 PAPER_C = 0.001
@@ -83,8 +83,10 @@ class Probe(Configured, LightningModule):
         """Settle the sites from the training rows, whose layers `rank` may have scored already."""
         self.check(data.supply)
         if rank is None:
-            ranks = Ranks(self._trainer.strategy.root_device if self._trainer else self.device)
-            rank = Ranking(data, lambda: [data.inner_folds()], ranks).of(0)
+            processes = Processes(
+                self._trainer.strategy.root_device if self._trainer else self.device
+            )
+            rank = LayerScorer(data, lambda: [data.inner_folds()], processes).of(0)
         self.settle(data, rank)
 
     def settle(self, data: ActivationDataModule, rank: Rank) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations, Site
 from layermix.numerics.metrics import auroc
@@ -37,17 +37,22 @@ class Rank(Protocol):
     def __call__(self, sites: Sequence[Site], C: float, updates: bool = False) -> LayerScores: ...
 
 
-class Ranking:
+class LayerScorer:
     """Layer scores under several partitions: solved together on first use, and then remembered."""
 
     def __init__(
         self,
         data: ActivationDataModule,
         partitions: Callable[[], Sequence[np.ndarray]],
-        ranks: Ranks | None = None,
+        processes: Processes | None = None,
         progress: bool = False,
     ) -> None:
-        self.data, self.partitions, self.ranks, self.progress = data, partitions, ranks, progress
+        self.data, self.partitions, self.processes, self.progress = (
+            data,
+            partitions,
+            processes,
+            progress,
+        )
         self._solved: dict[object, list[LayerScores]] = {}
 
     def of(self, partition: int) -> Rank:
@@ -60,7 +65,7 @@ class Ranking:
                     self.partitions(),
                     sites,
                     C,
-                    self.ranks,
+                    self.processes,
                     self.progress,
                     updates,
                 )
@@ -86,7 +91,7 @@ def score_layers(
     partitions: Sequence[np.ndarray],
     sites: Sequence[Site],
     C: float,
-    ranks: Ranks | None = None,
+    processes: Processes | None = None,
     progress: bool = False,
     updates: bool = False,
 ) -> list[LayerScores]:
@@ -98,16 +103,16 @@ def score_layers(
         partitions: Each gives every row's fold, or -1 for a row that it leaves out.
         sites: Where to fit.
         C: The inverse penalty.
-        ranks: The sites are dealt out among these.
+        processes: The sites are dealt out among these.
         progress: Show a progress bar.
         updates: Fit on what each site's block adds, all poolings side by side.
     """
-    ranks = ranks or Ranks()
-    problems, mine = _Problems(labels, partitions, ranks.device), ranks.share(sites)
+    processes = processes or Processes()
+    problems, mine = _Problems(labels, partitions, processes.device), processes.share(sites)
     # A CPU is fastest with one layer in its cache, a GPU with as many as fit.
-    together, on_gpu = 1, ranks.device.type == "cuda"
+    together, on_gpu = 1, processes.device.type == "cuda"
     if on_gpu:
-        room = min(torch.cuda.mem_get_info(ranks.device)[0] // 2, 2**33)
+        room = min(torch.cuda.mem_get_info(processes.device)[0] // 2, 2**33)
         floats = len(activations) * (
             (6 if updates else 3) * activations.width + 8 * problems.trains.shape[1]
         )
@@ -115,21 +120,24 @@ def score_layers(
 
     areas: dict[Site, np.ndarray] = {}
     logits: dict[Site, np.ndarray] = {}
-    quiet = not (progress and ranks.is_first)
+    quiet = not (progress and processes.is_first)
     for start in tqdm(range(0, len(mine), together), "Scoring layers", disable=quiet, delay=3):
         batch = mine[start : start + together]
         if updates:
             reads = (update_sites(site.layer, activations.sites) for site in batch)
             hidden = torch.stack(
-                [block_update(activations.read(r).to(ranks.device)) for r in reads]
+                [block_update(activations.read(r).to(processes.device)) for r in reads]
             )
         else:
             hidden = (
-                activations.read(batch, pin=on_gpu).to(ranks.device).transpose(0, 1).contiguous()
+                activations.read(batch, pin=on_gpu)
+                .to(processes.device)
+                .transpose(0, 1)
+                .contiguous()
             )
         for site, area, held_out in zip(batch, *problems.solve(hidden, C), strict=True):
             areas[site], logits[site] = area, held_out
-    for their_areas, their_logits in ranks.gather((areas, logits)):
+    for their_areas, their_logits in processes.gather((areas, logits)):
         areas |= their_areas
         logits |= their_logits
     return [

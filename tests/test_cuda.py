@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from layermix import Detector
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule, batches
 from layermix.datamodules.activations import Activations
 from layermix.llm.extractor import Extractor
@@ -28,7 +28,7 @@ def test_layers_solved_together_equal_those_solved_one_by_one():
     hidden, labels = tiny.planted(width=200)
     arguments = Activations.from_array(hidden), labels, [np.arange(400) % 5]
     cpu, gpu = (
-        score_layers(*arguments, arguments[0].sites, 1e-3, Ranks(torch.device(device)))[0]
+        score_layers(*arguments, arguments[0].sites, 1e-3, Processes(torch.device(device)))[0]
         for device in ("cpu", "cuda")
     )
     assert gpu.logits == pytest.approx(cpu.logits, abs=2e-3)

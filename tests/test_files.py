@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from layermix import DataSettings, InputError, LLMSettings
-from layermix.sources import columns, reading
 from layermix.llm.model import LanguageModel
+from layermix.sources import columns, reading
 from layermix.sources.examples import load_examples
 from layermix.sources.reading import read_table, read_tables
 from layermix.sources.writing import write_tables

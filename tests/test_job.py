@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from layermix import Detector
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.folds import CrossValidation
 from layermix.fitting.evaluation import Evaluation, Folds
@@ -88,7 +88,7 @@ def test_a_test_folds_labels_do_not_reach_its_scores(probe, tmp_path):
     found = []
     for name, targets in [("true", labels), ("flipped", np.where(outer == 0, 1 - labels, labels))]:
         data = ActivationDataModule(hidden, targets, groups)
-        fitter = Fitter({"accelerator": "cpu"}, Ranks(), 0, tmp_path / name)
+        fitter = Fitter({"accelerator": "cpu"}, Processes(), 0, tmp_path / name)
         folds = Folds.around(outer, targets, groups, cv, 0)
         found.append(Evaluation(data, fitter, folds).cross_validate(probe).logits)
     change = np.abs(found[0] - found[1])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from layermix import LLMSettings
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.llm.extractor import Extractor
 from layermix.llm.head import unembedding
 from layermix.llm.model import LanguageModel
@@ -108,7 +108,7 @@ def test_the_unembedding_includes_the_final_norms_gain(kind):
 
 def scorer(folder):
     model = LanguageModel(LLMSettings(folder, dtype="float32"), torch.device("cpu"))
-    return TrainingFree(model, PROMPTS, RESPONSES, Path("cache"), Ranks())
+    return TrainingFree(model, PROMPTS, RESPONSES, Path("cache"), Processes())
 
 
 @torch.no_grad()

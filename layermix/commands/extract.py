@@ -13,6 +13,6 @@ def main(args: list[str]) -> None:
     datasets = [load_examples(data) for data in [job.data, *job.others]]
     if any(examples.hidden is not None for examples in datasets):
         raise InputError("The source holds activations already. Train on it directly.")
-    ranks = launch(job.trainer)
+    processes = launch(job.trainer)
     for examples in datasets:
-        Preparation(examples, job.llm, job.cache_dir, ranks).data()
+        Preparation(examples, job.llm, job.cache_dir, processes).data()

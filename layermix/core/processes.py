@@ -51,7 +51,7 @@ def alone_on(device: torch.device) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Processes:
     """The default is one process on the CPU."""
 
     device: torch.device = torch.device("cpu")  # noqa: RUF009

@@ -8,7 +8,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from layermix.core.errors import InputError
-from layermix.core.processes import Ranks, quietly
+from layermix.core.processes import Processes, quietly
 
 
 def best_device(device: str | torch.device | None = None) -> torch.device:
@@ -29,7 +29,7 @@ def placement(trainer: dict[str, Any]) -> dict[str, Any]:
 
 
 @quietly()
-def launch(trainer: dict[str, Any]) -> Ranks:
+def launch(trainer: dict[str, Any]) -> Processes:
     """Start or join the processes that the Trainer options ask for. Later Trainers reuse them."""
     options: dict[str, Any] = {"devices": 1} | placement(trainer)
     # Left to itself, Fabric takes one device a node for a single process.
@@ -45,4 +45,4 @@ def launch(trainer: dict[str, Any]) -> Ranks:
             f"{started} processes were started, but --trainer.devices and --trainer.num_nodes "
             f"ask for {fabric.world_size}. Make them agree."
         )
-    return Ranks(fabric.device, fabric.global_rank, fabric.world_size)
+    return Processes(fabric.device, fabric.global_rank, fabric.world_size)

@@ -14,7 +14,7 @@ from layermix.fitting.training import Fitter
 from layermix.probes import Probe
 from layermix.probes.base import named_layers
 from layermix.probes.ensemble import mix_logits
-from layermix.probes.layer_scores import LayerScores, Rank, Ranking, score_layers
+from layermix.probes.layer_scores import LayerScores, Rank, LayerScorer, score_layers
 
 SPREAD_ROWS = 2000
 
@@ -64,7 +64,7 @@ class Evaluation:
         self.data, self.fitter = data, fitter
         self.folds = folds or Folds.split(data.labels, data.groups, data.cv, data.seed)
         partitions = [self.folds.outer, *self.folds.inner]
-        ranking = Ranking(data, lambda: partitions, fitter.ranks, progress=True)
+        ranking = LayerScorer(data, lambda: partitions, fitter.processes, progress=True)
         self.rank_all: Rank = ranking.of(0)
         self.rank_within: list[Rank] = [ranking.of(n) for n in range(1, len(partitions))]
 

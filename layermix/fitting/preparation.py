@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor
 
 from layermix.core.errors import InputError
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations, raw_bytes
 from layermix.datamodules.cache import ActivationCache, cache_root
@@ -27,20 +27,24 @@ class Preparation:
     """Examples bound to a model. Making one is quick and raises what can be known early."""
 
     def __init__(
-        self, examples: Examples, llm: LLMSettings, cache_dir: str | Path | None, ranks: Ranks
+        self,
+        examples: Examples,
+        llm: LLMSettings,
+        cache_dir: str | Path | None,
+        processes: Processes,
     ) -> None:
-        self.examples, self.ranks, self.root = examples, ranks, cache_root(cache_dir)
+        self.examples, self.processes, self.root = examples, processes, cache_root(cache_dir)
         self.model = None
         if examples.hidden is not None:
             self.imported = Activations.from_array(examples.hidden)
             self.sites, self.origin = self.imported.sites, self.imported.origin
             return
-        if llm.device_map and ranks.count > 1:
+        if llm.device_map and processes.count > 1:
             raise InputError(
                 "--llm.device_map spreads one model over the GPUs, and --trainer.devices puts a "
                 "copy on each. Run `layermix extract` with the first, then train with the second."
             )
-        self.model = LanguageModel(llm, ranks.device, examples.template, cache_dir)
+        self.model = LanguageModel(llm, processes.device, examples.template, cache_dir)
         self.tokens = self.model.encoder.encode(examples.prompts, examples.responses)
         self.sites, self.origin = self.model.sites, self.model.origin
 
@@ -70,7 +74,7 @@ class Preparation:
         examples = self.examples
         if self.model:
             stored = ActivationCache(self.root, self.model.origin)
-            activations = extract_cached(self.model, self.tokens, stored, self.ranks)
+            activations = extract_cached(self.model, self.tokens, stored, self.processes)
             self.model.unload()
         else:
             activations = self.imported
@@ -96,5 +100,5 @@ def load_data(
     device: str | None = None,
 ) -> ActivationDataModule:
     """A data module over a source's activations, extracting those that are not yet cached."""
-    examples, ranks = load_examples(data or DataSettings()), Ranks(best_device(device))
-    return Preparation(examples, llm or LLMSettings(), cache_dir, ranks).data(cv, seed)
+    examples, processes = load_examples(data or DataSettings()), Processes(best_device(device))
+    return Preparation(examples, llm or LLMSettings(), cache_dir, processes).data(cv, seed)

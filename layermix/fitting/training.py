@@ -18,7 +18,7 @@ from lightning.pytorch.loggers import WandbLogger
 from layermix.callbacks import EpochProgress, Predictions, SeedEachEpoch, TrainingCurves
 from layermix.core.errors import InputError
 from layermix.core.files import Journal, atomically
-from layermix.core.processes import QUIET, Ranks, alone_on, quietly
+from layermix.core.processes import QUIET, Processes, alone_on, quietly
 from layermix.datamodules import ActivationDataModule
 from layermix.fitting.devices import placement
 from layermix.probes import LayerMix, Probe, SolvedProbe, load_checkpoint
@@ -41,7 +41,7 @@ class Fitter:
 
     Args:
         options: Arguments for `Trainer`.
-        ranks: The processes.
+        processes: The processes.
         seed: Seeds the initial weights and dropout.
         work: Keeps what a resumed run can reuse.
         logger: Receives the training curves.
@@ -50,12 +50,12 @@ class Fitter:
     def __init__(
         self,
         options: dict[str, Any],
-        ranks: Ranks,
+        processes: Processes,
         seed: int,
         work: Path,
         logger: WandbLogger | None = None,
     ) -> None:
-        self.options, self.ranks, self.seed = options, ranks, seed
+        self.options, self.processes, self.seed = options, processes, seed
         self.work, self.logger = work, logger
 
     def fit(
@@ -73,16 +73,16 @@ class Fitter:
         members = list(probe.members) if isinstance(probe, LayerMix) else [probe]
         paths = [folder / f"{stem}.ckpt" for stem in _stems(members)]
         for member, path in zip(members, paths, strict=True):
-            if self.ranks.on_first(path.exists):
+            if self.processes.on_first(path.exists):
                 continue
             own = data.with_others() if member.learns_from_others else data
             title = name if member is probe else f"{name}/{path.stem}"
             train = partial(self._train, member, own, title, path)
             if isinstance(member, SolvedProbe):
-                self.ranks.on_first(train)
+                self.processes.on_first(train)
             else:
                 train()
-        self.ranks.wait()
+        self.processes.wait()
         if isinstance(probe, LayerMix):
             return probe.load_members(paths, probe.weights.tolist())
         return load_checkpoint(paths[0])
@@ -90,9 +90,9 @@ class Fitter:
     def recall(self, key: object, compute: Callable[[], Any]) -> Any:
         """The JSON value that an earlier try of this run stored, else `compute` on every rank."""
         journal = Journal(self.work / "journal")
-        if (value := self.ranks.on_first(partial(journal.get, key))) is None:
+        if (value := self.processes.on_first(partial(journal.get, key))) is None:
             value = compute()
-            self.ranks.on_first(partial(journal.put, key, value))
+            self.processes.on_first(partial(journal.put, key, value))
         return value
 
     @quietly()
@@ -115,7 +115,7 @@ class Fitter:
         last = self.work / name / "last.ckpt"
         if isinstance(probe, SolvedProbe):
             kept = {key: options[key] for key in FOR_SOLVED if key in options}
-            options = {"max_epochs": 1, **kept, **alone_on(self.ranks.device)}
+            options = {"max_epochs": 1, **kept, **alone_on(self.processes.device)}
             plugins.append(LightningEnvironment())  # a cluster's would expect all its ranks
         else:
             options |= CHECKPOINTING

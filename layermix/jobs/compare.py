@@ -19,7 +19,7 @@ from layermix.fitting.statistics import Metrics, holm
 from layermix.jobs.run import Run
 from layermix.llm.training_free import SHARED_PASS, TRAINING_FREE, TrainingFree
 from layermix.probes import Probe
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.reporting.tables import CONTROLS, verdict, worst_errors
 from layermix.sources.writing import write_table
 
@@ -84,7 +84,7 @@ def compare(run: Run, methods: Mapping[str, Probe | None]) -> tuple[Findings, Ou
             if name not in outcomes.skipped | outcomes.failed:
                 _evaluate(run, outcomes, [name], partial(_out_of_fold, run, name, probe))
         _training_free(run, outcomes, [name for name in methods if name in TRAINING_FREE])
-        if not run.ranks.is_first:
+        if not run.processes.is_first:
             return None
 
         outcomes.scores |= evaluation.text_controls(run.examples.responses)
@@ -142,7 +142,7 @@ def _training_free(run: Run, outcomes: Outcomes, names: list[str]) -> None:
         outcomes.skipped |= dict.fromkeys(names, "It needs the text and the language model.")
         return
     scorer = TrainingFree(
-        model, examples.prompts, examples.responses, run.preparation.root, run.ranks
+        model, examples.prompts, examples.responses, run.preparation.root, run.processes
     )
     shared, together = [name for name in names if name in SHARED_PASS], Outcomes()
     if len(shared) > 1:
@@ -188,7 +188,7 @@ def _findings(run: Run, outcomes: Outcomes, shuffled: Metrics) -> Findings:
         return Findings(
             "Comparison",
             "LayerMix failed, so there are no differences.",
-            [Table("methods", caption, frame)],
+            [Exhibit("methods", caption, frame)],
         )
     level = "LayerMix", measured.metrics[REFERENCE].auroc
     plot = Plot(
@@ -208,7 +208,7 @@ def _findings(run: Run, outcomes: Outcomes, shuffled: Metrics) -> Findings:
         else " No method is significantly better."
     )
     errors = worst_errors(run.examples, expit(outcomes.scores[REFERENCE]), "LayerMix")
-    return Findings("Comparison", headline, [Table("methods", caption, frame, plot), errors])
+    return Findings("Comparison", headline, [Exhibit("methods", caption, frame, plot), errors])
 
 
 def _kind(name: str) -> str:

@@ -75,9 +75,9 @@ class Run:
             )
             check_options(job.trainer)
             rank_zero_only(job.wandb.check)()
-            self.ranks = launch(job.trainer)
+            self.processes = launch(job.trainer)
             self.preparation, *self.others = (
-                Preparation(examples, job.llm, job.cache_dir, self.ranks)
+                Preparation(examples, job.llm, job.cache_dir, self.processes)
                 for examples in [self.examples, *others]
             )
 
@@ -107,8 +107,10 @@ class Run:
                 self.logger = stack.enter_context(wandb_run(job.wandb, folder, config))
                 return folder
 
-            self.folder = self.ranks.on_first(open_folder)
-            self.fitter = Fitter(job.trainer, self.ranks, job.seed, self.folder / WORK, self.logger)
+            self.folder = self.processes.on_first(open_folder)
+            self.fitter = Fitter(
+                job.trainer, self.processes, job.seed, self.folder / WORK, self.logger
+            )
             yield
 
     @cached_property

@@ -54,7 +54,7 @@ def study(run: Run, settings: StudySettings) -> list[Findings] | None:
             with run.timed(name):
                 sections[name] = STUDIES[name](lab)
         report = [*sections.values(), *([] if chosen == ["scaling"] else [_errors(lab)])]
-        if not run.ranks.is_first:
+        if not run.processes.is_first:
             return None
         run.publish(report)
         run.finish(

@@ -14,7 +14,7 @@ from layermix.fitting.statistics import Metrics
 from layermix.jobs.run import Run
 from layermix.probes import Probe
 from layermix.reporting.dashboard import log_detector
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.reporting.tables import CONTROLS, TITLES, layer_curve, verdict, worst_errors
 from layermix.sources.tables import join_columns
 from layermix.sources.writing import write_table
@@ -41,7 +41,7 @@ def train(
         scores = {"probe": result.logits}
         if before:
             scores["before"] = run.fitter.predict(before.probe, data).logits
-        if not run.ranks.is_first:
+        if not run.processes.is_first:
             return None
 
         # More rows, or other layers, change a probe's scale. So the calibration is learned on each
@@ -121,13 +121,13 @@ def _write_predictions(
     write_table(run.folder / "predictions.csv", ours | join_columns(examples.extras, ours))
 
 
-def _results(metrics: dict[str, Metrics], titles: dict[str, str]) -> Table:
+def _results(metrics: dict[str, Metrics], titles: dict[str, str]) -> Exhibit:
     frame = DataFrame({"method": titles[key], **row._asdict()} for key, row in metrics.items())
     caption = (
         "Means over the test folds, with intervals from resampling whole groups. The oracle layer "
         "is chosen on those folds, so it peeks. Shuffled labels are fitted by L2-LR on that layer."
     )
-    return Table("results", caption, frame)
+    return Exhibit("results", caption, frame)
 
 
 def _calibration(
@@ -136,7 +136,7 @@ def _calibration(
     reached: dict[str, float],
     target: Target,
     threshold: float,
-) -> list[Table]:
+) -> list[Exhibit]:
     plot = Plot(
         "lines",
         "predicted",
@@ -146,13 +146,13 @@ def _calibration(
         diagonal=True,
     )
     return [
-        Table(
+        Exhibit(
             "threshold",
             f"The threshold aims at {target}. These rates were reached on held-out rows, each fold "
             "calibrated on the others.",
             DataFrame([{"threshold": threshold, **reached}]),
         ),
-        Table(
+        Exhibit(
             "reliability",
             "Calibration on those rows, in ten bins of equal count.",
             DataFrame(reliability(probabilities, labels)),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layermix.core.errors import InputError
 from layermix.core.files import format_bytes
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules.activations import Activations, Site
 from layermix.datamodules.cache import ActivationCache
 from layermix.llm.extractor import Extractor
@@ -27,29 +27,29 @@ log = logging.getLogger(__name__)
 
 
 def extract_cached(
-    model: LanguageModel, tokens: Sequence[Tokens], cache: ActivationCache, ranks: Ranks
+    model: LanguageModel, tokens: Sequence[Tokens], cache: ActivationCache, processes: Processes
 ) -> Activations:
     """Every row's states at every site. The weights load only if some row is not cached."""
     keys, sites = [row.key() for row in tokens], model.sites
-    missing = find_missing(cache, keys, sites, ranks)
+    missing = find_missing(cache, keys, sites, processes)
     if not missing.any():
         log.info("All %d rows are cached in %s", len(keys), cache.folder)
         return cache.open(keys, sites)
 
     distinct = distinct_rows(keys)
     _announce(model, int(missing[distinct].sum()), cache)
-    batches = ranks.share(plan_missing(model.extractor, tokens, distinct, missing))
-    for rows, hidden in in_shards(model.run(tokens, batches, sites, ranks.is_first)):
+    batches = processes.share(plan_missing(model.extractor, tokens, distinct, missing))
+    for rows, hidden in in_shards(model.run(tokens, batches, sites, processes.is_first)):
         cache.write([keys[row] for row in rows], sites, hidden)
-    ranks.wait()
+    processes.wait()
     return cache.open(keys, sites)
 
 
 def find_missing(
-    cache: ActivationCache, keys: Sequence[bytes], sites: Sequence[Site], ranks: Ranks
+    cache: ActivationCache, keys: Sequence[bytes], sites: Sequence[Site], processes: Processes
 ) -> np.ndarray:
     # One rank decides, because the others would see the shards that faster ones have written.
-    return ranks.on_first(lambda: cache.missing(keys, sites))
+    return processes.on_first(lambda: cache.missing(keys, sites))
 
 
 def distinct_rows(keys: Sequence[bytes]) -> list[int]:

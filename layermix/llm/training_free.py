@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules.activations import Site
 from layermix.datamodules.cache import ActivationCache
 from layermix.llm.caching import distinct_rows, find_missing, in_shards, plan_missing
@@ -42,10 +42,10 @@ class TrainingFree:
         prompts: Sequence[str],
         responses: Sequence[str],
         cache_root: Path,
-        ranks: Ranks,
+        processes: Processes,
     ) -> None:
         self.model, self.prompts, self.responses = model, prompts, responses
-        self.root, self.ranks = cache_root, ranks
+        self.root, self.processes = cache_root, processes
         self._judge = model.encoder.bare()
 
     def scores(self, names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -69,19 +69,19 @@ class TrainingFree:
         settings = GenerationSettings(max_new_tokens=8)
         prompts = self._judge.encode_prompts(self._questions(VERBALIZED), settings.max_new_tokens)
         keys, cache = [Tokens(ids, len(ids)).key() for ids in prompts], self._cache("verbalized")
-        missing = find_missing(cache, keys, ONE_VALUE, self.ranks)
+        missing = find_missing(cache, keys, ONE_VALUE, self.processes)
         distinct = np.array(distinct_rows(keys))
         planned = (
             distinct[b]
             for b in plan_prompts([prompts[row] for row in distinct], settings.batch_size)
         )
-        batches = self.ranks.share(
+        batches = self.processes.share(
             [batch[missing[batch]] for batch in planned if missing[batch].any()]
         )
 
         def answers() -> Iterator[tuple[list[int], Tensor]]:
             generate = Generator(self.model, settings)
-            for rows in tqdm(batches, "Asking", delay=3, disable=not self.ranks.is_first):
+            for rows in tqdm(batches, "Asking", delay=3, disable=not self.processes.is_first):
                 texts = [answer.text for answer in generate([prompts[row] for row in rows])]
                 yield rows.tolist(), torch.tensor([[[stated_doubt(text)]] for text in texts])
 
@@ -104,14 +104,16 @@ class TrainingFree:
 
     def _passed(self, tokens: Sequence[Tokens], names: Sequence[str]) -> dict[str, np.ndarray]:
         keys, caches = [row.key() for row in tokens], {name: self._cache(name) for name in names}
-        missing = {name: find_missing(caches[name], keys, ONE_VALUE, self.ranks) for name in names}
+        missing = {
+            name: find_missing(caches[name], keys, ONE_VALUE, self.processes) for name in names
+        }
         if needed := [name for name in names if missing[name].any()]:
             extractor, lacking = self.model.extractor, np.any(list(missing.values()), axis=0)
-            batches = self.ranks.share(
+            batches = self.processes.share(
                 plan_missing(extractor, tokens, distinct_rows(keys), lacking)
             )
             compute = partial(token_scores, extractor, tokens, names=needed)
-            progress = "Scoring without labels" if self.ranks.is_first else None
+            progress = "Scoring without labels" if self.processes.is_first else None
             for rows, values in in_shards(self.model.map(compute, tokens, batches, progress)):
                 for name, column in zip(needed, values, strict=True):
                     caches[name].write(
@@ -123,7 +125,7 @@ class TrainingFree:
         return ActivationCache(self.root, self.model.origin, name)
 
     def _read(self, cache: ActivationCache, keys: Sequence[bytes]) -> np.ndarray:
-        self.ranks.wait()
+        self.processes.wait()
         return cache.open(keys, ONE_VALUE).read(ONE_VALUE).flatten().double().numpy()
 
 

@@ -37,7 +37,7 @@ class Plot:
 
 
 @dataclass(frozen=True)
-class Table:
+class Exhibit:
     """`name` is the stem of its files. A table that is not `shown` is read from its figure."""
 
     name: str
@@ -53,7 +53,7 @@ class Findings:
 
     title: str
     headline: str
-    tables: list[Table]
+    tables: list[Exhibit]
 
     def __getitem__(self, name: str) -> DataFrame:
         return {table.name: table.frame for table in self.tables}[name]

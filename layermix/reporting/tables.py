@@ -7,7 +7,7 @@ from pandas import DataFrame
 
 from layermix.fitting.statistics import Measured
 from layermix.probes.layer_scores import LayerScores
-from layermix.reporting.findings import Plot, Table
+from layermix.reporting.findings import Exhibit, Plot
 from layermix.sources.examples import Examples
 
 TITLES = {
@@ -23,7 +23,7 @@ CONTROLS = ("length", "tfidf", "shuffled_labels")
 SHOWN_CHARACTERS = 600
 
 
-def layer_curve(curve: LayerScores, chosen: Collection[int], name: str, auroc: float) -> Table:
+def layer_curve(curve: LayerScores, chosen: Collection[int], name: str, auroc: float) -> Exhibit:
     mean, spread = curve.auroc.mean(axis=1), curve.auroc.std(axis=1)
     layers = [site.layer for site in curve.sites]
     frame = DataFrame(
@@ -47,10 +47,10 @@ def layer_curve(curve: LayerScores, chosen: Collection[int], name: str, auroc: f
         level=(f"{name}: {auroc:.3f}", auroc),
     )
     caption = "Each layer on its own, ± one standard deviation over the folds."
-    return Table("layers", caption, frame, plot, shown=False)
+    return Exhibit("layers", caption, frame, plot, shown=False)
 
 
-def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int = 10) -> Table:
+def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int = 10) -> Exhibit:
     order = np.argsort(scores, kind="stable")
     is_factual = examples.labels[order] == 0
     rows = np.concatenate([order[is_factual][::-1][:count], order[~is_factual][:count]])
@@ -63,7 +63,7 @@ def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int =
         f"The worst errors of {name}: the factual rows with the highest scores, and the "
         "hallucinated rows with the lowest. Rows count from 0."
     )
-    return Table("worst_errors", caption, frame)
+    return Exhibit("worst_errors", caption, frame)
 
 
 def _ending(text: str) -> str:

@@ -11,7 +11,7 @@ from layermix.fitting.evaluation import Evaluation, Folds
 from layermix.numerics.metrics import auroc
 from layermix.probes import TopK
 from layermix.probes.base import PAPER_C
-from layermix.reporting.findings import Findings, Table
+from layermix.reporting.findings import Exhibit, Findings
 from layermix.reporting.tables import TITLES, verdict
 from layermix.studies.lab import Lab, View, logits_of, mixed
 
@@ -53,12 +53,12 @@ def controls(lab: Lab) -> Findings:
         f"{verdict(measured, 'L2-LR', f'At {lab.where}, L2-LR')} Random labels give "
         f"{np.mean(noise):.3f}.",
         [
-            Table(
+            Exhibit(
                 "controls",
                 f"The probe beside what length, wording and {SHUFFLES} label shuffles give.",
                 DataFrame(rows),
             ),
-            Table(
+            Exhibit(
                 "controls_protocol",
                 "LayerMix's AUROC with its layers chosen within the training rows (nested) or on "
                 "the test folds (plain), and the text controls, under both kinds of folds.",

@@ -14,7 +14,7 @@ from layermix.numerics.scaler import Scaler
 from layermix.probes import LDA, MLP, SVD, Unregularized
 from layermix.probes.base import PAPER_C
 from layermix.probes.selectors import cohens_d
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.studies.lab import Lab, View, logits_of
 
 CLASSES = ("factual", "hallucinated")
@@ -72,7 +72,7 @@ def geometry(lab: Lab) -> Findings:
         f"for L2-LR. Without it L2-LR gets {linear:.3f}, which is chance by construction, and an "
         f"MLP gets {network:.3f}.",
         [
-            Table(
+            Exhibit(
                 "geometry",
                 "Removing the training mean shift makes the training centroids equal, so the best "
                 "linear probe is zero whatever the data. Only the MLP shows whether anything is "
@@ -88,7 +88,7 @@ def geometry(lab: Lab) -> Findings:
                     level=("Chance", 0.5),
                 ),
             ),
-            Table(
+            Exhibit(
                 "geometry_summary",
                 "Cohen's d and the share of variance are of held-out rows along the mean shift. "
                 "The Fisher gap is L2-LR minus the mean shift alone.",
@@ -108,7 +108,7 @@ def _decompose(x: Tensor, labels: Tensor, train: Tensor) -> tuple[Tensor, Tensor
     return projection, x - projection[:, None] * unit
 
 
-def _normality(projection: np.ndarray, labels: np.ndarray) -> Table:
+def _normality(projection: np.ndarray, labels: np.ndarray) -> Exhibit:
     rows = []
     for label, name in enumerate(CLASSES):
         values = projection[labels == label]
@@ -116,10 +116,10 @@ def _normality(projection: np.ndarray, labels: np.ndarray) -> Table:
         shape = {"skewness": stats.skew(values), "excess_kurtosis": stats.kurtosis(values)}
         rows.append({"class": name, **shape, "p_value": p_value})
     caption = "Normality along the mean shift, by the D'Agostino-Pearson test."
-    return Table("geometry_normality", caption, DataFrame(rows))
+    return Exhibit("geometry_normality", caption, DataFrame(rows))
 
 
-def _spectra(view: View) -> tuple[Table, float]:
+def _spectra(view: View) -> tuple[Exhibit, float]:
     classes = centred_classes(Scaler.of(view.x)(view.x), view.labels)
     spectra = [principal_axes(rows, SPECTRUM)[0].square().cpu() / len(rows) for rows in classes]
     count = min(map(len, spectra))
@@ -132,12 +132,12 @@ def _spectra(view: View) -> tuple[Table, float]:
         "lines", "component", "variance", "Principal component", "Variance", by="class", log_y=True
     )
     correlation = float(torch.stack([spectrum[:count] for spectrum in spectra]).corrcoef()[0, 1])
-    return Table(
+    return Exhibit(
         "geometry_spectra", "Each class's leading eigenvalues.", frame, plot, shown=False
     ), correlation
 
 
-def _projection(view: View) -> Table:
+def _projection(view: View) -> Exhibit:
     x = Scaler.of(view.x)(view.x)
     projection, rest = _decompose(x, view.labels, torch.ones_like(view.tests[0]))
     across = rest @ principal_axes(rest, 1)[1][:, 0]
@@ -151,7 +151,7 @@ def _projection(view: View) -> Table:
     frame = frame.sort_values("class", kind="stable")
     labels = "Along the mean shift", "First principal component of the rest"
     plot = Plot("scatter", "mean_shift", "residual", *labels, by="class")
-    return Table(
+    return Exhibit(
         "geometry_projection",
         "Standardised states in two dimensions, with axes from all rows.",
         frame,

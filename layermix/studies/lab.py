@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from layermix.core.errors import InputError
-from layermix.core.processes import Ranks
+from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Pooling, Site, require_sites
 from layermix.datamodules.folds import CrossValidation
@@ -93,7 +93,7 @@ class Lab:
     ) -> Self:
         """For use from Python, on the CPU. `examples` adds the text that some studies need."""
         work = tempfile.TemporaryDirectory()
-        fitter = Fitter({"accelerator": "cpu"}, Ranks(), data.seed, Path(work.name, "work"))
+        fitter = Fitter({"accelerator": "cpu"}, Processes(), data.seed, Path(work.name, "work"))
         parts = [data, *data.others]
         texts = [Examples(part.labels, list(map(str, part.groups))) for part in parts]
         names = [f"dataset {n}" for n in range(len(parts))]
@@ -169,7 +169,7 @@ class View:
     """One dataset at one site, on the device, with its outer folds."""
 
     def __init__(self, evaluation: Evaluation, site: Site) -> None:
-        self.evaluation, self.site, device = evaluation, site, evaluation.fitter.ranks.device
+        self.evaluation, self.site, device = evaluation, site, evaluation.fitter.processes.device
         self.x = evaluation.data.activations.read([site])[:, 0].to(device).float()
         self.labels = evaluation.data.columns["labels"].to(device)
         self.folds = torch.from_numpy(evaluation.folds.outer).to(device)

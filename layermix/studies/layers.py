@@ -4,7 +4,7 @@ from pandas import DataFrame
 
 from layermix.fitting.evaluation import baseline_scores
 from layermix.probes import CohensD, TopK
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.reporting.tables import TITLES, layer_curve
 from layermix.studies.lab import Lab, layer_scores, mixed
 
@@ -41,13 +41,13 @@ def layers(lab: Lab) -> Findings:
         f"{areas['Middle layer']:.3f} for the middle one.",
         [
             layer_curve(curve, chosen, "LayerMix", areas["LayerMix"]),
-            Table(
+            Exhibit(
                 "layer_rules",
                 "Ways to choose layers, with their differences from LayerMix by a paired bootstrap "
                 "of whole groups. Only the oracle sees the test folds.",
                 frame,
             ),
-            Table(
+            Exhibit(
                 "layer_counts",
                 "LayerMix by its number of layers, with 95% intervals.",
                 counts,

@@ -11,7 +11,7 @@ from pandas import DataFrame
 from layermix.fitting.evaluation import Evaluation, baseline_scores
 from layermix.fitting.preparation import Preparation
 from layermix.probes import TopK
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.sources.examples import Examples
 from layermix.studies.lab import Lab, layer_scores, mixed
 
@@ -33,12 +33,12 @@ def scaling(lab: Lab) -> Findings:
     curves = means.rename(columns={"layermix": "LayerMix", "oracle": "Oracle layer"})
     curves = curves.melt(["parameters", "model"], var_name="method", value_name="auroc")
     tables = [
-        Table(
+        Exhibit(
             "scaling_grid",
             "AUROC of LayerMix and of the oracle layer, which peeks at the test folds.",
             grid,
         ),
-        Table(
+        Exhibit(
             "scaling",
             "The same by model size, averaged over the datasets.",
             curves,
@@ -57,7 +57,7 @@ def scaling(lab: Lab) -> Findings:
             for b, t in pairs
         )
         tables.append(
-            Table(
+            Exhibit(
                 "scaling_instruct", "LayerMix before and after instruction tuning.", DataFrame(rows)
             )
         )
@@ -74,7 +74,7 @@ def scaling(lab: Lab) -> Findings:
 def _cell(lab: Lab, model: str, examples: Examples) -> dict[str, Any]:
     pooling = lab.settings.pooling
     llm = replace(lab.llm, name=model, revision=None, poolings=(pooling,))
-    preparation = Preparation(examples, llm, lab.cache_dir, lab.fitter.ranks)
+    preparation = Preparation(examples, llm, lab.cache_dir, lab.fitter.processes)
     assert preparation.model
     evaluation = Evaluation(preparation.data(lab.cv, lab.fitter.seed), lab.fitter)
     curve = layer_scores(evaluation, pooling)

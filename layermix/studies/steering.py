@@ -21,7 +21,7 @@ from layermix.llm.steering import steered_log_probabilities
 from layermix.numerics.directions import mean_shift
 from layermix.numerics.solver import fit_logistic
 from layermix.probes import L2LR
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.sources.examples import Examples
 from layermix.studies.lab import Lab
 
@@ -29,11 +29,11 @@ QUESTIONS_AT_ONCE = 25
 
 
 def steering(lab: Lab) -> Findings:
-    settings, examples, ranks = lab.settings, lab.examples[0], lab.fitter.ranks
+    settings, examples, processes = lab.settings, lab.examples[0], lab.fitter.processes
     questions = multiple_choice(examples)
     data, alphas = lab.data, [alpha for alpha in sorted(set(settings.alphas)) if alpha]
     model = LanguageModel(
-        replace(lab.llm, dtype="float32"), ranks.device, examples.template, lab.cache_dir
+        replace(lab.llm, dtype="float32"), processes.device, examples.template, lab.cache_dir
     )
     halves = replace(data.cv, split="grouped").assign(data.labels, data.groups, 2, data.seed)
     order = np.random.default_rng(data.seed).permutation(len(questions))[: settings.questions]
@@ -46,7 +46,7 @@ def steering(lab: Lab) -> Findings:
             (-torch.tensor(alphas)[:, None] * directions[:, None]).flatten(0, 1), (0, 0, 1, 0)
         )
         asked = [questions[n] for n in sorted(order) if halves[questions[n][0]] == half]
-        for start in range(0, len(asked), step := QUESTIONS_AT_ONCE * ranks.count):
+        for start in range(0, len(asked), step := QUESTIONS_AT_ONCE * processes.count):
             compute = partial(_wins, lab, model, asked[start : start + step], site.layer, edits)
             wins += lab.fitter.recall(("steering", half, start), compute)
         layers.append(site.layer)
@@ -91,7 +91,7 @@ def steering(lab: Lab) -> Findings:
         f"{' or '.join(map(str, sorted(set(layers))))}, it is {sweep[0, 0]:.3f} at α = "
         f"{alphas[0]:g} and {sweep[0, -1]:.3f} at α = {alphas[-1]:g}.{said}",
         [
-            Table(
+            Exhibit(
                 "steering",
                 "The share of questions whose factual answer is strictly the likeliest, under the "
                 f"edit h − α·δ, with α in {unit}. Each half of the questions is steered by "
@@ -148,8 +148,8 @@ def _wins(
     lab: Lab, model: LanguageModel, questions: list[list[int]], layer: int, edits: Tensor
 ) -> list[list[bool]]:
     """(question, edit) whether the factual answer is strictly the likeliest."""
-    examples, ranks, wins = lab.examples[0], lab.fitter.ranks, []
-    if mine := ranks.share(questions):
+    examples, processes, wins = lab.examples[0], lab.fitter.processes, []
+    if mine := processes.share(questions):
         rows = [row for question in mine for row in question]
         prompts = [examples.prompts[row] for row in rows]
         if lab.settings.preamble:
@@ -161,8 +161,8 @@ def _wins(
             for text in (examples.responses[row] for row in rows)
         ]
         totals = steered_log_probabilities(
-            model, encoder.encode(prompts, answers), layer, edits, ranks.is_first
+            model, encoder.encode(prompts, answers), layer, edits, processes.is_first
         )
         for choices in np.split(totals, np.cumsum([len(question) for question in mine])[:-1]):
             wins.append((choices[0] > choices[1:].max(axis=0)).tolist())
-    return [win for share in ranks.gather(wins) for win in share]
+    return [win for share in processes.gather(wins) for win in share]

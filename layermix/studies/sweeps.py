@@ -10,7 +10,7 @@ from pandas import DataFrame
 from layermix.numerics.directions import rank_neurons
 from layermix.probes import MLP, PLS
 from layermix.probes.base import PAPER_C
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.studies.lab import Lab, logits_of, spread
 
 PENALTIES = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -31,7 +31,7 @@ def regularization(lab: Lab) -> Findings:
         f"At {lab.where}, the best C is {areas.idxmax():g}, with an AUROC of {areas.max():.3f}. "
         f"The paper's {PAPER_C} gives {areas[PAPER_C]:.3f}.",
         [
-            Table(
+            Exhibit(
                 "regularization",
                 "L2-LR by its inverse penalty, ± one standard deviation over the folds.",
                 frame,
@@ -73,14 +73,14 @@ def sparsity(lab: Lab) -> Findings:
         f"{shown} random ones {chance:.3f}, against {full:.3f} for all. Of the top "
         f"{overlap['top']}, {overlap['in_every_fold']} are the same in every fold.",
         [
-            Table(
+            Exhibit(
                 "sparsity",
                 "L2-LR on some of the neurons, ± one standard deviation over folds and draws.",
                 frame,
                 _curve("neurons", x_label="Neurons", by="choice", level=("All neurons", full)),
                 shown=False,
             ),
-            Table(
+            Exhibit(
                 "sparsity_overlap",
                 "How far the folds agree on the top neurons.",
                 DataFrame([overlap]),
@@ -110,7 +110,7 @@ def linearity(lab: Lab) -> Findings:
         f"At {lab.where}, an MLP reaches an AUROC of {mlp:.3f}, against {paper:.3f} for L2-LR and "
         f"{tuned:.3f} at its best C.",
         [
-            Table(
+            Exhibit(
                 "linearity",
                 "Differences are from the MLP, by a paired bootstrap of whole groups.",
                 frame,
@@ -141,7 +141,7 @@ def label_efficiency(lab: Lab) -> Findings:
         f"labels to {linear.iloc[-1]:.3f} with {linear.index[-1]}. PLS-DA is "
         + (f"ahead at {ahead} labels." if ahead else "never ahead."),
         [
-            Table(
+            Exhibit(
                 "label_efficiency",
                 "Training on fewer rows, drawn by whole groups; ± one standard deviation over "
                 "folds and draws.",

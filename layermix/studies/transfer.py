@@ -15,7 +15,7 @@ from layermix.numerics.scaler import Scaler
 from layermix.probes import DAFT, L2LR, Probe, VocabBridge
 from layermix.probes.base import PAPER_C
 from layermix.probes.linear import Logistic
-from layermix.reporting.findings import Findings, Plot, Table
+from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.sources.examples import number
 from layermix.sources.tables import canonical
 from layermix.studies.lab import Lab, View, logits_of
@@ -46,7 +46,7 @@ def transfer(lab: Lab) -> Findings:
             cosines.append({"source": name, "target": "its own category halves", "cosine": halves})
 
     tables = [
-        Table(
+        Exhibit(
             "transfer",
             "AUROC on the target of probes that saw only the source's labels, beside the target's "
             "own. Procrustes also sees the target's rows, unlabelled.",
@@ -61,7 +61,7 @@ def transfer(lab: Lab) -> Findings:
                 level=("Chance", 0.5),
             ),
         ),
-        Table(
+        Exhibit(
             "transfer_cosines",
             f"Cosines between standardised mean shifts. Halves are averaged over {HALVINGS} random "
             "splits.",
@@ -74,7 +74,7 @@ def transfer(lab: Lab) -> Findings:
         caption = (
             "AUROC of probes trained on all other datasets. Span reads only their mean shifts."
         )
-        tables.append(Table("transfer_pooled", caption, DataFrame(rows)))
+        tables.append(Exhibit("transfer_pooled", caption, DataFrame(rows)))
     trend = (
         f" Cosine and transfer correlate at r = {pairs['cosine'].corr(pairs['l2lr']):.2f}."
         if len(named) > 2
@@ -150,7 +150,7 @@ def _halves_cosine(view: View, categories: list[object] | None) -> float | None:
     return float(np.mean(cosines)) if cosines else None
 
 
-def _adaptation(named: dict[str, View]) -> Table:
+def _adaptation(named: dict[str, View]) -> Exhibit:
     rows = []
     for (first, source), (second, target) in permutations(named.items(), 2):
         x, labels = torch.cat([target.x, source.x]), torch.cat([target.labels, source.labels])
@@ -172,7 +172,7 @@ def _adaptation(named: dict[str, View]) -> Table:
         "Labelled rows of the target, beside the whole source",
         by="pair",
     )
-    return Table(
+    return Exhibit(
         "transfer_adaptation",
         "Held-out AUROC after refitting with some target rows.",
         DataFrame(rows),
