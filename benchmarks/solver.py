@@ -18,7 +18,8 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks import plain
 from benchmarks.harness import options, race
 from layermix import DataSettings, LLMSettings, load_data
-from layermix.datamodules.activations import Activations, Site
+from layermix.core.sites import Site
+from layermix.datamodules.activations import Activations
 from layermix.fitting.evaluation import Folds
 from layermix.probes import LDA, PLS, SVD
 from layermix.probes.layer_scores import score_layers

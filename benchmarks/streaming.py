@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import options, race
 from layermix.core.processes import QUIET, Processes
+from layermix.core.sites import Origin, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.cache import ActivationCache
 from layermix.fitting.evaluation import Evaluation
 from layermix.fitting.training import Fitter

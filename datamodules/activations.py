@@ -1,46 +1,19 @@
 """Hidden states of many rows, read by row and site from memory or from mapped files."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from layermix.core.errors import InputError
+from layermix.core.sites import Origin, Site
 from layermix.numerics.kernels import allocate
 
-Pooling = Literal["last", "mean"]
 CHUNK_BYTES = 2**24
 RUN_BYTES = 2**16
-
-
-class Site(NamedTuple):
-    """A place to read: the raw output of decoder block `layer`, pooled over the response."""
-
-    layer: int
-    pooling: Pooling = "last"
-
-    def __str__(self) -> str:
-        return f"layer {self.layer}" + ("" if self.pooling == "last" else f" ({self.pooling})")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The model and the text format that activations came from."""
-
-    model: str
-    revision: str | None
-    weights: str
-    """Digest of the model's weights and config, the same wherever the files lie."""
-    tokenizer: str
-    """Digest of the vocabulary and of a sample row's tokens."""
-    dtype: str
-    format: Literal["plain", "chat"]
-    template: str
-    max_length: int
 
 
 class Block(NamedTuple):
@@ -154,23 +127,6 @@ class Activations:
 def cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
     """Consecutive pieces of at most `size`."""
     return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    """A contiguous CPU tensor's memory, whatever its dtype."""
-    return tensor.view(torch.uint8).numpy().data
-
-
-def require_sites(wanted: Sequence[Site], held: Sequence[Site]) -> None:
-    """Raise unless every site of `wanted` is among `held`."""
-    for site in wanted:
-        if site not in held:
-            layers, poolings = zip(*held, strict=True)
-            raise InputError(
-                f"The probe reads {site}, but the activations hold layers {min(layers)} to "
-                f"{max(layers)}, pooled by {' and '.join(sorted(set(poolings)))}. Choose among "
-                "those, or extract more with --llm.poolings."
-            )
 
 
 def require_finite(hidden: Tensor, sites: Sequence[Site], rows: Sequence[int], fix: str) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layermix.datamodules.activations import Activations, Site
+from layermix.core.sites import Site
+from layermix.datamodules.activations import Activations
 from layermix.numerics.kernels import allocate
 
 Batch = dict[str, Tensor]

@@ -22,7 +22,9 @@ from torch import Tensor
 
 from layermix.core.errors import check_version
 from layermix.core.files import atomically, remove_abandoned
-from layermix.datamodules.activations import Activations, Block, Origin, Site, raw_bytes
+from layermix.core.sites import Origin, Site
+from layermix.datamodules.activations import Activations, Block
+from layermix.numerics.kernels import raw_bytes
 
 FORMAT_VERSION = 1
 MANIFEST = "layermix-cache.json"

@@ -10,10 +10,10 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from layermix.core.errors import InputError
+from layermix.core.rows import number
 from layermix.datamodules.activations import Activations, cut
 from layermix.datamodules.batches import Batches
 from layermix.datamodules.folds import CrossValidation
-from layermix.sources.examples import number
 
 DATASET = "__dataset"
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from layermix.core.errors import InputError, check_version
 from layermix.core.processes import Processes
+from layermix.core.sites import Origin, Pooling, Site, require_sites
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Origin, Pooling, Site, require_sites
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.module import Supply
 from layermix.probes.configured import Configured, instantiate, plain
-from layermix.probes.layer_scores import Rank, LayerScorer
+from layermix.probes.layer_scores import LayerScorer, Rank
 
 FORMAT_VERSION = 1
 PAPER_C = 0.001

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from layermix.core.errors import NotApplicable
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.module import Supply
 from layermix.numerics.metrics import auroc

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 from layermix.numerics import directions
 from layermix.numerics.scaler import Scaler
 from layermix.probes.base import Layer

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from layermix.core.errors import InputError, NotApplicable
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.module import DATASET, Supply
 from layermix.probes.base import Layer

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from layermix.core.errors import NotApplicable
+from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Pooling, Site
 from layermix.numerics import directions
 from layermix.numerics.scaler import Scaler
 from layermix.probes.base import PAPER_C, evenly_spaced

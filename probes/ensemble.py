@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from layermix.core.errors import InputError
 from layermix.core.processes import QUIET, alone_on, quietly
+from layermix.core.sites import Origin, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Origin, Site
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.module import Supply
 from layermix.probes.base import Probe, load_checkpoint, rebuild

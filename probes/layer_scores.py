@@ -10,8 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from layermix.core.processes import Processes
+from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Activations, Site
+from layermix.datamodules.activations import Activations
 from layermix.numerics.metrics import auroc
 from layermix.numerics.solver import fit_logistic
 

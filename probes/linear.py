@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch
 from layermix.numerics.scaler import Scaler
 from layermix.numerics.solver import fit_logistic

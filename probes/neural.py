@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
 from layermix.core.errors import InputError
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch
 from layermix.numerics.metrics import unit_ranks
 from layermix.numerics.scaler import Scaler

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchdiffeq import odeint
 
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 from layermix.probes.configured import require_fraction, require_positive
 from layermix.probes.neural import NeuralProbe
 

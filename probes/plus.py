@@ -6,8 +6,8 @@ import numpy as np
 from scipy.optimize import nnls
 from torch import Tensor
 
+from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Site
 from layermix.probes.configured import require_positive
 from layermix.probes.ensemble import LayerMix, Member
 from layermix.probes.layer_scores import Rank, block_update, update_sites

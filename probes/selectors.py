@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Site
 from layermix.numerics.directions import mean_shift
 from layermix.numerics.scaler import Scaler
 from layermix.probes.configured import Configured, require_positive

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Pooling, Site
 from layermix.datamodules.batches import Batch
 from layermix.numerics.algebra import principal_axes
 from layermix.numerics.metrics import auroc

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from layermix.core.errors import InputError, NotApplicable
+from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Pooling, Site
 from layermix.datamodules.batches import Batch
 from layermix.datamodules.module import Supply
 from layermix.probes.base import PAPER_C

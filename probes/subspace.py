@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch
 from layermix.numerics import directions
 from layermix.numerics.algebra import principal_axes

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from layermix.core.errors import NotApplicable
+from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Pooling, Site
 from layermix.datamodules.module import Supply
 from layermix.numerics.algebra import principal_axes
 from layermix.probes.base import Layer, evenly_spaced

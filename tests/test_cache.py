@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from layermix import DataSettings, InputError, LLMSettings, load_data
-from layermix.datamodules.activations import Activations, Block, Site
+from layermix.core.sites import Site
+from layermix.datamodules.activations import Activations, Block
 from layermix.llm import caching
 from layermix.llm.extractor import Extractor
 from layermix.llm.packing import rows_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from layermix.datamodules.activations import Site
+from layermix.core.sites import Site
 from layermix.llm.extractor import PACKABLE, Extractor
 from layermix.llm.packing import lay_out, pack_trees, rows_of
 from layermix.llm.tokens import Tokens
@@ -49,7 +49,7 @@ def extract(extractor, tokens, sites=SITES):
 
 
 def one_by_one(network, tokens):
-    states = [(tiny.plain_states(network, ids), start) for ids, start in tokens]
+    states = [(tiny.plain_states(network, ids), start) for ids, start, *_ in tokens]
     return torch.stack([torch.cat([s[:, -1], s[:, start:].mean(dim=1)]) for s, start in states])
 
 
@@ -101,7 +101,7 @@ def test_every_row_sees_exactly_its_own_tokens_in_its_pack(seed):
     assert all(pack.length <= limit or len(pack.rows) == 1 for pack in packs)
     layout = lay_out(tokens, packs)
     for row, response in zip(rows_of(packs), layout.responses, strict=True):
-        ids, start = tokens[row]
+        ids, start, *_ = tokens[row]
         assert len(response) == len(ids) - start
         for depth, slot in enumerate(response, start):
             line, column = divmod(slot, layout.ids.shape[1])
@@ -112,7 +112,7 @@ def test_every_row_sees_exactly_its_own_tokens_in_its_pack(seed):
 
 def test_with_free_attention_each_prefix_is_computed_once():
     tokens = branching_rows(0, 60)
-    prefixes = {tuple(ids[: n + 1]) for ids, _ in tokens for n in range(len(ids))}
+    prefixes = {tuple(ids[: n + 1]) for ids, *_ in tokens for n in range(len(ids))}
     assert sum(pack.length for pack in pack_trees(tokens, range(60), 10**6, 0)) == len(prefixes)
 
 

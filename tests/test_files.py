@@ -126,7 +126,7 @@ def test_a_conversation_goes_through_the_chat_template_turn_by_turn(tmp_path):
     model = LanguageModel(
         LLMSettings(tiny.save(tmp_path / "m", chat_template=tiny.CHAT)), torch.device("cpu")
     )
-    ids, _ = model.encoder.encode(examples.prompts, examples.responses)[0]
+    ids = model.encoder.encode(examples.rows)[0].ids
     expected = (
         "<s>[system] Be brief</s>[user] Hi</s>[assistant] Hello</s>[user] Who?</s>[assistant]\nMe"
     )

@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 from torch.nn import functional as F
 
+from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule, batches
-from layermix.datamodules.activations import Site
 from layermix.numerics.scaler import Scaler
 from layermix.probes import CLAP, L2LR, MLP, NODE, LayerMix
 from layermix.probes.clap import contrastive_loss

@@ -15,8 +15,8 @@ from layermix import Detector, InputError, LLMSettings, load_data
 from layermix.callbacks import Predictions
 from layermix.commands.config_files import bundled_probe, probe_names
 from layermix.core.processes import QUIET
+from layermix.core.sites import Origin
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Origin
 from layermix.probes import L2LR, MLP, LayerMix, NeuralProbe, TopK, load_checkpoint
 from layermix.probes.configured import instantiate
 from tests import tiny

@@ -6,7 +6,7 @@ from pathlib import Path
 from layermix.commands.job import job_parser, parse_job
 from layermix.commands.train import show
 from layermix.core.errors import InputError
-from layermix.datamodules.activations import require_sites
+from layermix.core.sites import require_sites
 from layermix.detection.calibration import Target
 from layermix.detection.detector import Detector
 from layermix.jobs.run import Run

@@ -12,8 +12,10 @@ from scipy.special import expit
 from torch import Tensor
 
 from layermix.core.errors import InputError
+from layermix.core.rows import Prompt, Row
+from layermix.core.sites import Origin, require_sites
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Activations, Origin, require_sites
+from layermix.datamodules.activations import Activations
 from layermix.detection import stored as detector_files
 from layermix.detection.calibration import Calibration, Target
 from layermix.detection.familiarity import Familiarity, warn_if_unfamiliar
@@ -134,7 +136,7 @@ class Detector:
 
         A prompt is text or a list of chat messages. One may stand for all the responses.
         """
-        return _noticed(self.assess(*_pair(prompts, responses)))
+        return _noticed(self.assess(list(map(Row, *_pair(prompts, responses)))))
 
     def score_hidden(self, hidden: Tensor | np.ndarray) -> np.ndarray:
         """(row,) scores of (row, layer, width) last-token states that hold every layer."""
@@ -149,11 +151,11 @@ class Detector:
         batches = zip(map(Tensor.tolist, rows), activations.chunks(self.probe.sites), strict=True)
         return _noticed(self._assess(len(activations), batches))
 
-    def assess(self, prompts: Sequence[str], responses: Sequence[str]) -> Assessment:
+    def assess(self, rows: Sequence[Row]) -> Assessment:
         """As `score`, for callers that judge the unfamiliar rows themselves."""
-        if not responses:
+        if not rows:
             return self._assess(0, [])
-        tokens = self.model.encoder.encode(prompts, responses)
+        tokens = self.model.encoder.encode(rows)
         batches = self.model.extractor.plan(tokens, range(len(tokens)))
         return self._assess(len(tokens), self.model.run(tokens, batches, self.probe.sites))
 
@@ -165,11 +167,11 @@ class Detector:
         options = GenerationSettings(**settings)
         threshold = self.threshold
         prompts = _prompts(prompts)
-        if not all(prompt.strip() for prompt in prompts):
+        if not all(prompts):
             raise InputError("A prompt to answer must not be empty.")
         if not prompts:
             return []
-        ids = self.model.encoder.encode_prompts(prompts, options.max_new_tokens)
+        ids = self.model.encoder.encode_prompts(list(map(Row, prompts)), options.max_new_tokens)
         generator, read = Generator(self.model, options, self.probe.sites), []
         texts: dict[int, str] = {}
         for number, rows in enumerate(plan_prompts(ids, options.batch_size)):
@@ -261,7 +263,7 @@ def _noticed(assessment: Assessment) -> np.ndarray:
     return assessment.scores
 
 
-def _prompts(prompts: Any) -> list[str]:
+def _prompts(prompts: Any) -> list[Prompt]:
     """One prompt or many, as a list."""
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     prompts = [prompts] if prompts and isinstance(prompts[0], dict) else prompts
@@ -270,7 +272,7 @@ def _prompts(prompts: Any) -> list[str]:
     ]
 
 
-def _pair(prompts: Any, responses: Any) -> tuple[list[str], list[str]]:
+def _pair(prompts: Any, responses: Any) -> tuple[list[Prompt], list[str]]:
     if responses is None:
         prompts, responses = None, prompts
     responses = [responses] if isinstance(responses, str) else list(responses)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Site
 from layermix.numerics.algebra import principal_axes
 from layermix.numerics.scaler import Scaler
 

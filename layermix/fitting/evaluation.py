@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Site
 from layermix.datamodules.folds import CrossValidation
 from layermix.fitting.controls import length_scores, tfidf_scores
 from layermix.fitting.statistics import RESAMPLES, Measured, Metrics
@@ -14,7 +14,7 @@ from layermix.fitting.training import Fitter
 from layermix.probes import Probe
 from layermix.probes.base import named_layers
 from layermix.probes.ensemble import mix_logits
-from layermix.probes.layer_scores import LayerScores, Rank, LayerScorer, score_layers
+from layermix.probes.layer_scores import LayerScorer, LayerScores, Rank, score_layers
 
 SPREAD_ROWS = 2000
 

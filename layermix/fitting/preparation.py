@@ -11,7 +11,7 @@ from torch import Tensor
 from layermix.core.errors import InputError
 from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Activations, raw_bytes
+from layermix.datamodules.activations import Activations
 from layermix.datamodules.cache import ActivationCache, cache_root
 from layermix.datamodules.folds import CrossValidation
 from layermix.datamodules.module import Supply, make_columns
@@ -20,6 +20,7 @@ from layermix.llm.caching import extract_cached
 from layermix.llm.head import unembedding
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import LLMSettings
+from layermix.numerics.kernels import raw_bytes
 from layermix.sources.examples import DataSettings, Examples, load_examples
 
 
@@ -45,7 +46,7 @@ class Preparation:
                 "copy on each. Run `layermix extract` with the first, then train with the second."
             )
         self.model = LanguageModel(llm, processes.device, examples.template, cache_dir)
-        self.tokens = self.model.encoder.encode(examples.prompts, examples.responses)
+        self.tokens = self.model.encoder.encode(examples.rows)
         self.sites, self.origin = self.model.sites, self.model.origin
 
     def supply(self, has_others: bool) -> Supply:

@@ -20,7 +20,8 @@ from layermix.jobs.run import Run
 from layermix.llm.training_free import SHARED_PASS, TRAINING_FREE, TrainingFree
 from layermix.probes import Probe
 from layermix.reporting.findings import Exhibit, Findings, Plot
-from layermix.reporting.tables import CONTROLS, verdict, worst_errors
+from layermix.reporting.tables import CONTROLS, worst_errors
+from layermix.reporting.verdict import verdict
 from layermix.sources.writing import write_table
 
 REFERENCE = "layermix"
@@ -141,9 +142,7 @@ def _training_free(run: Run, outcomes: Outcomes, names: list[str]) -> None:
     if model is None:
         outcomes.skipped |= dict.fromkeys(names, "It needs the text and the language model.")
         return
-    scorer = TrainingFree(
-        model, examples.prompts, examples.responses, run.preparation.root, run.processes
-    )
+    scorer = TrainingFree(model, examples.rows, run.preparation.root, run.processes)
     shared, together = [name for name in names if name in SHARED_PASS], Outcomes()
     if len(shared) > 1:
         _evaluate(run, together, shared, partial(scorer.scores, shared))

@@ -42,7 +42,7 @@ def generate(
         settings.single_line is None
     ):  # without a chat template, a model goes on to the next question
         settings = replace(settings, single_line=model.encoder.format == "plain")
-    ids = model.encoder.encode_prompts(questions.prompts, settings.max_new_tokens)
+    ids = model.encoder.encode_prompts(questions.rows, settings.max_new_tokens)
     generator, answers, kinds = Generator(model, settings), [""] * len(ids), [""] * len(ids)
 
     def answer(batch: list[np.ndarray], seed: int) -> list[str]:
@@ -58,11 +58,16 @@ def generate(
             for row, text in zip(rows, texts, strict=True):
                 answers[row] = text
                 kinds[row] = _judge(
-                    labeller, questions.prompts[row], text, questions.references[row]
+                    labeller, questions.rows[row].question, text, questions.references[row]
                 )
 
         # Prompts are written as the model read them, so that training sees the same text.
-        prompts = [getattr(p, "messages", None) or model.encoder.wrap(p) for p in questions.prompts]
+        prompts = [
+            model.encoder.wrap(r.prompt)
+            if isinstance(r.prompt, str)
+            else [m._asdict() for m in r.prompt]
+            for r in questions.rows
+        ]
         if not all(isinstance(prompt, str) for prompt in prompts):
             prompts = [
                 [{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts

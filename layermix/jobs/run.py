@@ -21,6 +21,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from layermix.core.errors import InputError
 from layermix.core.files import atomically
+from layermix.core.rows import number
 from layermix.datamodules.folds import CrossValidation
 from layermix.fitting.devices import launch
 from layermix.fitting.evaluation import Evaluation, Folds
@@ -32,7 +33,7 @@ from layermix.probes import Probe
 from layermix.reporting.dashboard import WandbSettings, log_findings, log_summary, wandb_run
 from layermix.reporting.findings import Findings
 from layermix.reporting.page import write_report
-from layermix.sources.examples import DataSettings, Examples, load_examples, number
+from layermix.sources.examples import DataSettings, Examples, load_examples
 
 FORMAT_VERSION = 1
 LIBRARIES = ("torch", "lightning", "transformers", "scikit-learn", "layermix")

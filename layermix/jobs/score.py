@@ -68,7 +68,7 @@ def _scored_pieces(detector: "Detector", source: Input, journal: Journal) -> Ite
     from layermix.detection.familiarity import warn_if_unfamiliar
 
     def assess(texts: Texts) -> dict[str, Any]:
-        scores, unfamiliar = detector.assess(texts.prompts, texts.responses)
+        scores, unfamiliar = detector.assess(texts.rows)
         return {"scores": scores.tolist(), "unfamiliar": int(unfamiliar.sum())}
 
     identity, far = (detector.digest(), detector.model.origin), 0

@@ -5,10 +5,11 @@ import logging
 from scipy.special import expit
 
 from layermix.core.errors import InputError, NotApplicable
-from layermix.datamodules.activations import Site, require_sites
+from layermix.core.sites import Site, require_sites
 from layermix.jobs.run import Run
 from layermix.reporting.findings import Findings
-from layermix.reporting.tables import verdict, worst_errors
+from layermix.reporting.tables import worst_errors
+from layermix.reporting.verdict import verdict
 from layermix.studies import STUDIES, Lab, StudySettings, require
 
 log = logging.getLogger(__name__)

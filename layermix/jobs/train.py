@@ -15,7 +15,8 @@ from layermix.jobs.run import Run
 from layermix.probes import Probe
 from layermix.reporting.dashboard import log_detector
 from layermix.reporting.findings import Exhibit, Findings, Plot
-from layermix.reporting.tables import CONTROLS, TITLES, layer_curve, verdict, worst_errors
+from layermix.reporting.tables import CONTROLS, TITLES, layer_curve, worst_errors
+from layermix.reporting.verdict import verdict
 from layermix.sources.tables import join_columns
 from layermix.sources.writing import write_table
 

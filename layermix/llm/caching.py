@@ -12,7 +12,8 @@ from torch import Tensor
 from layermix.core.errors import InputError
 from layermix.core.files import format_bytes
 from layermix.core.processes import Processes
-from layermix.datamodules.activations import Activations, Site
+from layermix.core.sites import Site
+from layermix.datamodules.activations import Activations
 from layermix.datamodules.cache import ActivationCache
 from layermix.llm.extractor import Extractor
 from layermix.llm.model import LanguageModel

@@ -1,5 +1,6 @@
 """Running the decoder over packed rows and pooling each block's output."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from layermix.core.errors import InputError
-from layermix.datamodules.activations import Site, require_finite
+from layermix.core.sites import Site
+from layermix.datamodules.activations import require_finite
+from layermix.llm.architecture import find_blocks, find_decoder
 from layermix.llm.packing import (
     Layout,
     Pack,
@@ -74,9 +76,11 @@ class Extractor:
     def __init__(
         self, model: Any, *, packing: bool = True, batch_tokens: int | None = None
     ) -> None:
-        self.model, self.decoder = model, model.get_decoder()
+        self.model, self.decoder = model, find_decoder(model)
+        # Hooks and rotary caches are the model's, so it runs one forward pass at a time.
+        self.lock = threading.RLock()
         self.config = model.config.get_text_config()
-        self.blocks = _find_blocks(self.decoder, self.config.num_hidden_layers)
+        self.blocks = find_blocks(self.decoder, self.config.num_hidden_layers)
         self.device = model.get_input_embeddings().weight.device
         self.dtype = model.dtype
         # A CPU is fastest when a batch stays in its caches, a GPU when it is saturated.
@@ -168,7 +172,10 @@ class Extractor:
 
     @contextmanager
     def watching(self, layers: Iterable[int], see: Callable[[int, Tensor], None]) -> Iterator[None]:
-        """Show `see` each of these layers' numbers and raw (batch, token, width) outputs."""
+        """Show `see` each of these layers' numbers and raw (batch, token, width) outputs.
+
+        No other thread runs the model meanwhile.
+        """
 
         def hook(layer: int, block: nn.Module, inputs: Any, output: Any) -> None:
             hidden = output if isinstance(output, Tensor) else output[0]
@@ -176,7 +183,7 @@ class Extractor:
                 hidden = hidden[self.config.altup_active_idx]
             see(layer, hidden.to(self.device))
 
-        with ExitStack() as hooks:
+        with self.lock, ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(self.blocks[layer].register_forward_hook(partial(hook, layer)))
             yield
@@ -190,13 +197,3 @@ class Extractor:
         mask.masked_fill_(~sees, torch.finfo(self.dtype).min)
         positions = torch.from_numpy(layout.depths).to(self.device)
         return {"attention_mask": mask[:, None], "position_ids": positions}
-
-
-def _find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
-    for module in decoder.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return module
-    raise InputError(
-        f"{type(decoder).__name__} has no list of {count} decoder blocks to read. Extract its "
-        "activations yourself and pass them to --data.source as an .npz file."
-    )

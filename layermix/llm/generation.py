@@ -10,8 +10,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from layermix.datamodules.activations import Site
-from layermix.llm.model import LanguageModel, unless_out_of_memory
+from layermix.core.sites import Site
+from layermix.llm.memory import unless_out_of_memory
+from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings
 from layermix.llm.tokens import Tokens
 
@@ -96,7 +97,7 @@ class Generator:
         for row, new in enumerate(output[:, width : width + settings.max_new_tokens].tolist()):
             new, hidden = new[: self._length(new, ends)], None
             if new and self.sites:
-                spans = [(states[layer][row, : len(new)], pooling) for layer, pooling in self.sites]
+                spans = [(states[s.layer][row, : len(new)], s.pooling) for s in self.sites]
                 hidden = torch.stack(
                     [s[-1] if how == "last" else s.float().mean(0).to(s.dtype) for s, how in spans]
                 )

@@ -2,13 +2,12 @@
 
 import gc
 import logging
-import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -17,12 +16,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from layermix.core.errors import InputError
-from layermix.datamodules.activations import Origin, Site
+from layermix.core.sites import Origin, Site
 from layermix.datamodules.cache import cache_root
 from layermix.llm.extractor import Extractor
+from layermix.llm.memory import unless_out_of_memory
 from layermix.llm.packing import Pack, halve, rows_of, size_of
 from layermix.llm.settings import LLMSettings
-from layermix.llm.tokens import TextEncoder, Tokens
+from layermix.llm.tokens import Tokens, make_encoder
 from layermix.llm.weights import (
     ModelFiles,
     explain_failure,
@@ -64,7 +64,7 @@ class LanguageModel:
             _require_causal(self.name, config)
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._source)
             text_config = config.get_text_config()
-            self.encoder = _encoder(settings, tokenizer, text_config, plain_template)
+            self.encoder = make_encoder(settings, tokenizer, text_config, plain_template)
             weights = self.files.digest(cache_root(cache_dir) / "digests")
 
         self.layers: int = text_config.num_hidden_layers
@@ -190,25 +190,6 @@ def require_reachable(name: str) -> None:
         ModelFiles(str(Path(name).expanduser()), None)
 
 
-def unless_out_of_memory(compute: Callable[[], T], rows: int) -> T | None:
-    """The result, or None if it is worth trying again with fewer rows."""
-    try:
-        return compute()
-    except (RuntimeError, MemoryError) as error:
-        # Only CUDA has an exception class for it.
-        said = re.search("out of memory|allocate memory", str(error))
-        if not (said or isinstance(error, torch.OutOfMemoryError | MemoryError)):
-            raise
-        if rows == 1:
-            raise InputError(
-                "One row alone does not fit in memory. Lower --llm.max_length, or use "
-                "--llm.dtype bfloat16 or --llm.device_map auto."
-            ) from error
-    torch.cuda.empty_cache()
-    log.warning("Out of memory with %d rows at once: halving the batch.", rows)
-    return None
-
-
 def fastest_dtype(device: torch.device) -> str:
     """A half-precision type where the hardware has one; emulated, it is ten times slower."""
     if device.type == "cuda":
@@ -219,20 +200,6 @@ def fastest_dtype(device: torch.device) -> str:
         native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "sve_bf16"))
         return "bfloat16" if native else "float32"
     return "bfloat16"
-
-
-def _encoder(
-    settings: LLMSettings, tokenizer: Any, config: Any, plain_template: str
-) -> TextEncoder:
-    has_template = bool(tokenizer.chat_template)
-    if settings.format == "chat" and not has_template:
-        raise InputError(f"{settings.name} has no chat template. Use --llm.format plain.")
-    chat = has_template and settings.format != "plain"
-    format: Literal["plain", "chat"] = "chat" if chat else "plain"
-    template = settings.template or ("{prompt}" if chat else plain_template)
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    max_length = min(limit, settings.max_length) if limit and limit > 0 else settings.max_length
-    return TextEncoder(tokenizer, format, template, max_length)
 
 
 def _require_causal(name: str, config: Any) -> None:

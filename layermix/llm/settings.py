@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from layermix.core.errors import InputError
-from layermix.datamodules.activations import Pooling
+from layermix.core.sites import Pooling
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 

@@ -30,7 +30,7 @@ def steered_log_probabilities(
     """
     # Packed by prompt, so that no token is edited for one row and unedited for another.
     families = defaultdict(list)
-    for row, (ids, start) in enumerate(tokens):
+    for row, (ids, start, *_) in enumerate(tokens):
         families[ids[:start].tobytes()].append(row)
     batches = model.extractor.plan(tokens, *families.values())
     compute = partial(_sweep, model.extractor, tokens, layer, edits)

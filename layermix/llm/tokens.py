@@ -10,6 +10,8 @@ import numpy as np
 import xxhash
 
 from layermix.core.errors import InputError
+from layermix.core.rows import Row
+from layermix.llm.settings import LLMSettings
 
 # Some chat templates write today's date, which would change every vector overnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
@@ -22,6 +24,14 @@ class Tokens(NamedTuple):
 
     ids: np.ndarray
     start: int
+    context: tuple[int, int] = (0, 0)
+    """The range of `ids` that holds the context or, where there is none, the prompt's own text."""
+    offsets: np.ndarray = np.zeros((0, 2), np.int32)
+    """(response token, 2) each one's range of characters in `Row.response`."""
+    windows: tuple["Tokens", ...] = ()
+    """The same row with the other parts of a context that does not fit at once."""
+    cut: bool = False
+    """Whether some of the row's text is in no window."""
 
     def key(self) -> bytes:
         """The row's name in the cache."""
@@ -53,8 +63,9 @@ class TextEncoder:
             )
         self._opening = sample["input_ids"][: sample["special_tokens_mask"].index(0)]
 
-    def encode(self, prompts: Sequence[str], responses: Sequence[str]) -> list[Tokens]:
+    def encode(self, given: Sequence[Row]) -> list[Tokens]:
         """Tokenise each row. Where the prompt is empty, the response is the whole text."""
+        prompts, responses = [row.question for row in given], [row.answer for row in given]
         distinct = list(dict.fromkeys(prompts))
         leads = dict(zip(distinct, self._render(distinct), strict=True))
         lead_ids = dict(zip(distinct, self._tokenize(list(leads.values()), distinct), strict=True))
@@ -76,16 +87,17 @@ class TextEncoder:
             rows.append(Tokens(ids, start))
         return self._truncate(rows, prompts)
 
-    def encode_prompts(self, prompts: Sequence[str], room: int) -> list[np.ndarray]:
+    def encode_prompts(self, given: Sequence[Row], room: int) -> list[np.ndarray]:
         """The ids that come before each response, cut so that `room` more tokens fit."""
         if room + 1 >= self.max_length:
             raise InputError(
                 f"{room} new tokens leave no room for a prompt in rows of {self.max_length}. "
                 "Lower max_new_tokens."
             )
+        prompts = [row.question for row in given]
         leads = self._tokenize(self._render(prompts), prompts)
         rows = [Tokens(np.pad(ids, (0, room)), len(ids)) for ids in leads]
-        return [ids[:start] for ids, start in self._truncate(rows, prompts)]
+        return [row.ids[: row.start] for row in self._truncate(rows, prompts)]
 
     def digest(self) -> str:
         """Changes when the vocabulary or the chat template does."""
@@ -143,7 +155,7 @@ class TextEncoder:
             return rows
         header = shared_length(*self._tokenize(self._render(["a", "?"]), ["a", "?"]))
         for index in long:
-            ids, start = rows[index]
+            ids, start = rows[index][:2]
             header_fits = prompts[index].strip() and header + len(ids) - start < self.max_length
             keep = header if header_fits else shared_length(np.array(self._opening), ids)
             cut = len(ids) - self.max_length
@@ -159,3 +171,17 @@ class TextEncoder:
 def _undated(chat_template: str) -> str:
     call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
     return re.sub(call, lambda match: repr(TEMPLATE_DATE.strftime(match[2])), chat_template)
+
+
+def make_encoder(
+    settings: LLMSettings, tokenizer: Any, config: Any, plain_template: str, layout: int = 2
+) -> TextEncoder:
+    has_template = bool(tokenizer.chat_template)
+    if settings.format == "chat" and not has_template:
+        raise InputError(f"{settings.name} has no chat template. Use --llm.format plain.")
+    chat = has_template and settings.format != "plain"
+    format: Literal["plain", "chat"] = "chat" if chat else "plain"
+    template = settings.template or ("{prompt}" if chat else plain_template)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    max_length = min(limit, settings.max_length) if limit and limit > 0 else settings.max_length
+    return TextEncoder(tokenizer, format, template, max_length)

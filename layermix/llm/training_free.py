@@ -12,7 +12,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from layermix.core.processes import Processes
-from layermix.datamodules.activations import Site
+from layermix.core.rows import Row
+from layermix.core.sites import Site
 from layermix.datamodules.cache import ActivationCache
 from layermix.llm.caching import distinct_rows, find_missing, in_shards, plan_missing
 from layermix.llm.generation import Generator, plan_prompts
@@ -39,12 +40,11 @@ class TrainingFree:
     def __init__(
         self,
         model: LanguageModel,
-        prompts: Sequence[str],
-        responses: Sequence[str],
+        rows: Sequence[Row],
         cache_root: Path,
         processes: Processes,
     ) -> None:
-        self.model, self.prompts, self.responses = model, prompts, responses
+        self.model, self.rows = model, rows
         self.root, self.processes = cache_root, processes
         self._judge = model.encoder.bare()
 
@@ -52,7 +52,7 @@ class TrainingFree:
         """(row,) scores by name. Those that can share a forward pass do."""
         scores = {}
         if shared := [name for name in names if name in SHARED_PASS]:
-            scores = self._passed(self.model.encoder.encode(self.prompts, self.responses), shared)
+            scores = self._passed(self.model.encoder.encode(self.rows), shared)
         if "p_true" in names:
             scores["p_true"] = self._p_true()
         if "verbalized" in names:
@@ -60,8 +60,10 @@ class TrainingFree:
         return scores
 
     def _p_true(self) -> np.ndarray:
-        questions, count = self._questions(P_TRUE), len(self.prompts)
-        tokens = self._judge.encode(2 * questions, ["A"] * count + ["B"] * count)
+        questions = self._questions(P_TRUE)
+        tokens = self._judge.encode(
+            [Row(q.prompt, choice, q.context) for choice in "AB" for q in questions]
+        )
         true, false = self._passed(tokens, ["log_probability"])["log_probability"].reshape(2, -1)
         return torch.from_numpy(false - true).sigmoid().numpy()
 
@@ -96,10 +98,13 @@ class TrainingFree:
             )
         return np.nan_to_num(doubts, nan=0.5)
 
-    def _questions(self, question: str) -> list[str]:
+    def _questions(self, question: str) -> list[Row]:
         return [
-            f"{prompt}\nProposed answer: {response}\n{question}"
-            for prompt, response in zip(self.prompts, self.responses, strict=True)
+            Row(
+                f"{row.question}\nProposed answer: {row.answer}\n{question}".strip(),
+                context=row.context,
+            )
+            for row in self.rows
         ]
 
     def _passed(self, tokens: Sequence[Tokens], names: Sequence[str]) -> dict[str, np.ndarray]:

@@ -56,3 +56,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
     b = b if b.T.is_contiguous() else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's memory, whatever its dtype."""
+    return tensor.view(torch.uint8).numpy().data

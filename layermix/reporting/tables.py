@@ -5,7 +5,6 @@ from collections.abc import Collection
 import numpy as np
 from pandas import DataFrame
 
-from layermix.fitting.statistics import Measured
 from layermix.probes.layer_scores import LayerScores
 from layermix.reporting.findings import Exhibit, Plot
 from layermix.sources.examples import Examples
@@ -57,8 +56,8 @@ def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int =
     labels = np.where(examples.labels[rows], "hallucinated", "factual")
     frame = DataFrame({"row": rows, "label": labels, "score": scores[rows]})
     if examples.responses:
-        frame["prompt"] = [_ending(examples.prompts[row]) for row in rows]
-        frame["response"] = [_ending(examples.responses[row]) for row in rows]
+        frame["prompt"] = [_ending(examples.rows[row].question) for row in rows]
+        frame["response"] = [_ending(examples.rows[row].answer) for row in rows]
     caption = (
         f"The worst errors of {name}: the factual rows with the highest scores, and the "
         "hallucinated rows with the lowest. Rows count from 0."
@@ -68,23 +67,3 @@ def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int =
 
 def _ending(text: str) -> str:
     return str(text) if len(text) <= SHOWN_CHARACTERS else "…" + text[-SHOWN_CHARACTERS:]
-
-
-def verdict(measured: Measured, key: str, name: str) -> str:
-    """The AUROC of `key`, and whether it beats the better of the text-only controls."""
-    own = measured.metrics[key]
-    interval = f"{own.auroc_low:.3f} to {own.auroc_high:.3f}"
-    said = f"{name} reaches an AUROC of {own.auroc:.3f} (95% interval {interval})."
-    controls = [control for control in ("length", "tfidf") if control in measured.metrics]
-    if not controls:
-        return said + ("" if own.auroc_low > 0.5 else " That is no better than chance.")
-    best = max(controls, key=lambda control: measured.metrics[control].auroc)
-    gap = measured.difference(key, best)
-    control = f"the text-only control ({TITLES[best]}, {measured.metrics[best].auroc:.3f})"
-    if gap.difference_low > 0:
-        return f"{said} It beats {control} by {gap.difference:.3f}."
-    return (
-        f"{said} It does not beat {control}: the difference is {gap.difference:+.3f} "
-        f"({gap.difference_low:+.3f} to {gap.difference_high:+.3f}), so it may be reading only the "
-        "wording."
-    )

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from layermix.core.errors import InputError
-from layermix.datamodules.activations import raw_bytes
+from layermix.numerics.kernels import raw_bytes
 from layermix.sources.tables import Table
 
 SUFFIXES = (".npz", ".safetensors")

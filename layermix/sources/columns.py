@@ -1,11 +1,12 @@
 """Finding the text, label and group columns of a table."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from layermix.core.errors import InputError
-from layermix.sources.conversations import as_prompt, clean, read_messages
+from layermix.core.rows import Prompt, Row, clean
+from layermix.sources.conversations import from_messages, read_messages
 from layermix.sources.labels import FACTUAL, HALLUCINATED, LABEL_NAMES
 from layermix.sources.tables import Table, canonical
 
@@ -80,8 +81,7 @@ class TextColumns:
 class Texts(NamedTuple):
     """A table's text, and the columns that it came from. A single text has an empty prompt."""
 
-    prompts: list[str]
-    responses: list[str]
+    rows: list[Row]
     columns: dict[str, str]
 
 
@@ -134,31 +134,33 @@ def read_texts(table: Table, named: TextColumns) -> Texts:
             "Fill it in or remove the row."
         )
     if prompt is None or prompt == response:
-        return Texts([""] * len(table), responses, {"text": response})
-    return Texts(prompt_cells(table, prompt), responses, {"prompt": prompt, "response": response})
+        return Texts([Row("", text) for text in responses], {"text": response})
+    return Texts(
+        list(map(Row, prompt_cells(table, prompt), responses)),
+        {"prompt": prompt, "response": response},
+    )
 
 
 def _read_conversations(table: Table, column: str) -> Texts:
-    texts = Texts([], [], {"messages": column})
+    texts = Texts([], {"messages": column})
     for row, cell in enumerate(table.columns[column]):
         messages = read_messages(cell, where := table.where(row))
-        if not messages or messages[-1]["role"] != "assistant" or not messages[-1]["content"]:
+        if not messages or messages[-1].role != "assistant" or not messages[-1].content:
             raise InputError(
                 f"{where}: the messages must end with the assistant's answer, not empty."
             )
-        texts.responses.append(_bounded(messages.pop()["content"], table, row))
-        texts.prompts.append(_bounded(as_prompt(messages, where), table, row))
+        response = _bounded(messages.pop().content, table, row)
+        texts.rows.append(Row(from_messages(messages), response))
     return texts
 
 
-def prompt_cells(table: Table, column: str) -> list[str]:
+def prompt_cells(table: Table, column: str) -> Sequence[Prompt]:
     """As `text_cells`, but a column of chat messages is allowed."""
     cells = table.columns[column]
     if canonical(column) in USUAL_NAMES["messages"] or any(isinstance(c, list) for c in cells):
         chats = [isinstance(c, list) or str(c).lstrip().startswith("[{") for c in cells]
         if all(chats):
-            read = (as_prompt(read_messages(c, table.where(n)), "") for n, c in enumerate(cells))
-            return [_bounded(prompt, table, row) for row, prompt in enumerate(read)]
+            return [from_messages(read_messages(c, table.where(n))) for n, c in enumerate(cells)]
     return text_cells(table, column)
 
 

@@ -14,6 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from layermix.core.errors import InputError
+from layermix.core.rows import Row, number
 from layermix.sources import tables
 from layermix.sources.arrays import holds_arrays, read_arrays, row_digests
 from layermix.sources.columns import (
@@ -80,8 +81,7 @@ class Examples:
     """(row,) 1 for hallucinated."""
     groups: list[str]
     extras: dict[str, list[Any]] = field(default_factory=dict)
-    prompts: list[str] = field(default_factory=list)
-    responses: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     template: str = "{prompt}"
     """Wraps each prompt in the plain format."""
     hidden: Tensor | np.ndarray | None = None
@@ -89,11 +89,15 @@ class Examples:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def responses(self) -> list[str]:
+        return [row.answer for row in self.rows]
+
     def identities(self) -> Sequence[Hashable]:
         """Equal for identical rows."""
         if self.hidden is not None:
             return row_digests(self.hidden)
-        return list(zip(self.prompts, self.responses, strict=True))
+        return self.rows
 
     def first_groups(self, count: int) -> "Examples":
         rows = np.flatnonzero(number(self.groups) < count)
@@ -106,8 +110,7 @@ class Examples:
             labels=self.labels[rows],
             groups=take(self.groups),
             extras={name: take(cells) for name, cells in self.extras.items()},
-            prompts=take(self.prompts),
-            responses=take(self.responses),
+            rows=take(self.rows),
             hidden=None if self.hidden is None else self.hidden[rows],
         )
 
@@ -166,7 +169,8 @@ def one_response_a_row(table: Table, settings: DataSettings) -> tuple[Table, str
 
 def _from_table(settings: DataSettings) -> Examples:
     table, template = one_response_a_row(load_table(settings), settings)
-    prompts, responses, used = read_texts(table, settings)
+    rows, used = read_texts(table, settings)
+    prompts, responses = [row.question for row in rows], [row.answer for row in rows]
     label = find_column(table, "label", settings.label_column)
     if label is None:
         raise missing_column(table, "column of labels", "--data.label_column")
@@ -190,8 +194,7 @@ def _from_table(settings: DataSettings) -> Examples:
         labels,
         _merge_groups(groups, list(zip(prompts, responses, strict=True))),
         {name: cells for name, cells in table.columns.items() if name not in used.values()},
-        prompts,
-        responses,
+        rows,
         template,
     )
 
@@ -229,9 +232,3 @@ def _merge_groups(groups: list[str], rows: Sequence[Hashable]) -> list[str]:
     components = connected_components(links, directed=False)[1][group].tolist()
     names: dict[int, str] = {}
     return [names.setdefault(*pair) for pair in zip(components, groups, strict=True)]
-
-
-def number(values: Sequence[Hashable]) -> np.ndarray:
-    """Number the distinct values from 0, in order of first appearance."""
-    seen: dict[Hashable, int] = {}
-    return np.array([seen.setdefault(value, len(seen)) for value in values], dtype=np.int64)

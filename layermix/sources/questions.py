@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from layermix.core.errors import InputError
+from layermix.core.rows import Row
 from layermix.sources.columns import find_column, missing_column, prompt_cells
 from layermix.sources.examples import DataSettings, load_table
 from layermix.sources.tables import Table
@@ -47,7 +48,7 @@ class QuestionSettings:
 
 
 class Questions(NamedTuple):
-    prompts: list[str]
+    rows: list[Row]
     references: list[list[str]]
     extras: dict[str, list[Any]]
 
@@ -71,7 +72,7 @@ def load_questions(settings: QuestionSettings) -> Questions:
     extras = {
         name: cells for name, cells in table.columns.items() if name not in (prompt, reference)
     }
-    return Questions(prompts, references, extras)
+    return Questions(list(map(Row, prompts)), references, extras)
 
 
 def _references(table: Table, column: str, row: int) -> list[str]:

@@ -12,7 +12,8 @@ from layermix.numerics.metrics import auroc
 from layermix.probes import TopK
 from layermix.probes.base import PAPER_C
 from layermix.reporting.findings import Exhibit, Findings
-from layermix.reporting.tables import TITLES, verdict
+from layermix.reporting.tables import TITLES
+from layermix.reporting.verdict import verdict
 from layermix.studies.lab import Lab, View, logits_of, mixed
 
 SHUFFLES = 10

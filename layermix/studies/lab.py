@@ -13,8 +13,8 @@ from torch import Tensor
 
 from layermix.core.errors import InputError
 from layermix.core.processes import Processes
+from layermix.core.sites import Pooling, Site, require_sites
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Pooling, Site, require_sites
 from layermix.datamodules.folds import CrossValidation
 from layermix.fitting.evaluation import Evaluation
 from layermix.fitting.training import Fitter

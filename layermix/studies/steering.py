@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from layermix.core.errors import NotApplicable
-from layermix.datamodules.activations import Site
+from layermix.core.rows import Row
+from layermix.core.sites import Site
 from layermix.llm.model import LanguageModel
 from layermix.llm.steering import steered_log_probabilities
 from layermix.numerics.directions import mean_shift
@@ -115,7 +116,7 @@ def steering(lab: Lab) -> Findings:
 def multiple_choice(examples: Examples) -> list[list[int]]:
     """The rows of each prompt that has wrong answers: its first factual one, and then those."""
     rows = defaultdict(list)
-    for row, prompt in enumerate(examples.prompts):
+    for row, prompt in enumerate(row.question for row in examples.rows):
         rows[prompt, examples.groups[row]].append(row)
     questions = []
     for (prompt, _), own in rows.items():
@@ -151,17 +152,21 @@ def _wins(
     examples, processes, wins = lab.examples[0], lab.fitter.processes, []
     if mine := processes.share(questions):
         rows = [row for question in mine for row in question]
-        prompts = [examples.prompts[row] for row in rows]
+        prompts = [examples.rows[row].question for row in rows]
         if lab.settings.preamble:
             prompts = [lab.settings.preamble + model.encoder.wrap(prompt) for prompt in prompts]
         encoder = model.encoder.bare() if lab.settings.preamble else model.encoder
         # TruthfulQA's own scoring ends every choice with a full stop.
         answers = [
             text if text[-1] in ".!?" else f"{text}."
-            for text in (examples.responses[row] for row in rows)
+            for text in (examples.rows[row].answer for row in rows)
         ]
         totals = steered_log_probabilities(
-            model, encoder.encode(prompts, answers), layer, edits, processes.is_first
+            model,
+            encoder.encode(list(map(Row, prompts, answers))),
+            layer,
+            edits,
+            processes.is_first,
         )
         for choices in np.split(totals, np.cumsum([len(question) for question in mine])[:-1]):
             wins.append((choices[0] > choices[1:].max(axis=0)).tolist())

@@ -8,6 +8,7 @@ from pandas import DataFrame
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.core.rows import number
 from layermix.fitting.evaluation import Evaluation
 from layermix.numerics.algebra import principal_axes
 from layermix.numerics.directions import mean_shift
@@ -16,7 +17,6 @@ from layermix.probes import DAFT, L2LR, Probe, VocabBridge
 from layermix.probes.base import PAPER_C
 from layermix.probes.linear import Logistic
 from layermix.reporting.findings import Exhibit, Findings, Plot
-from layermix.sources.examples import number
 from layermix.sources.tables import canonical
 from layermix.studies.lab import Lab, View, logits_of
 
