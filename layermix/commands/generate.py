@@ -4,8 +4,8 @@ import pkgutil
 from pathlib import Path
 
 from layermix.commands.options import new_parser, parse
+from layermix.commands.outputs import require_new
 from layermix.core.errors import InputError
-from layermix.jobs.outputs import require_new
 from layermix.llm.settings import GenerationSettings, LLMSettings
 from layermix.sources.named import QUESTION_TEMPLATE
 from layermix.sources.questions import QuestionSettings, lacks_reference, load_questions

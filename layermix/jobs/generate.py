@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from layermix.commands.outputs import journal_for
 from layermix.core.errors import InputError
-from layermix.jobs.outputs import journal_for
 from layermix.llm.generation import Generator, plan_prompts
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from layermix.commands.outputs import journal_for
 from layermix.core.files import Journal
-from layermix.jobs.outputs import journal_for
 from layermix.sources.arrays import holds_arrays, read_arrays
 from layermix.sources.columns import Texts, describe_columns, read_texts
 from layermix.sources.examples import DataSettings, one_response_a_row
