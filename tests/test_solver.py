@@ -108,7 +108,7 @@ def test_layer_scores_match_scikit_learn_under_each_partition():
     for folds, scores in zip(partitions, found, strict=True):
         used = folds >= 0
         assert np.array_equal(np.isfinite(scores.logits).all(axis=0), used)
-        assert scores.best(1) == [(3, "last")]
+        assert scores.best(1)[0].layer == 3
         for layer in (0, 3):
             x, cv = hidden[used, layer].astype(np.float64), PredefinedSplit(folds[used])
             expected = cross_val_score(reference(1e-3), x, labels[used], cv=cv, scoring="roc_auc")

@@ -1,15 +1,24 @@
-"""Metrics of out-of-fold scores. Each is the mean over folds, as the paper reports it."""
+"""Metrics of out-of-fold scores, with intervals where the data can bear them."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.metrics import average_precision_score, roc_curve
-from torch import Tensor
+from scipy.special import stdtr, stdtrit
+from sklearn.metrics import average_precision_score
+
+from layermix.core.errors import InputError
+from layermix.numerics.metrics import Order, auroc
 
 RESAMPLES = 1000
 RECALL = 0.9
+CHANCE = 0.5
+FEWEST_GROUPS = 15
+"""An interval needs so many groups' worth of each class."""
+EQUAL_FOLDS = 1.25
+"""Folds are equal if the largest has at most so many times the pairs of the smallest."""
 
 
 class Metrics(NamedTuple):
@@ -30,7 +39,14 @@ class Difference(NamedTuple):
 
 
 class Measured:
-    """Several methods' out-of-fold scores, resampled together. All arrays are (row,)."""
+    """Several methods' out-of-fold scores, resampled together.
+
+    All arrays are (row,), and rows of fold -1 are not tested.
+
+    Attributes:
+        metrics: Each method's means over the folds.
+        no_interval: Why all intervals and p-values are NaN, if they are.
+    """
 
     def __init__(
         self,
@@ -41,43 +57,113 @@ class Measured:
         seed: int,
         resamples: int = RESAMPLES,
     ) -> None:
-        stacked = np.stack(list(scores.values()))
-        drawn = bootstrap_auroc(stacked, labels, groups, folds, seed, resamples)
+        members, shares = weigh_folds(labels, folds)
+        worth = [_groups_worth(groups, members & (labels == label), shares) for label in (0, 1)]
+        self._groups, self._folds = min(worth), len(members)
+        # Each fold is compared only within itself, which costs it one group.
+        self._freedom = self._groups - self._folds
+        self.no_interval = _too_few(worth, self._folds)
+
+        drawn = np.full((len(scores), 1), np.nan)
+        if not self.no_interval:
+            stacked = np.stack(list(scores.values()))
+            drawn = bootstrap_auroc(stacked, labels, groups, folds, seed, resamples)
         self._samples = dict(zip(scores, drawn, strict=True))
-        members = [folds == fold for fold in range(folds.max() + 1)]
+        self._widening: dict[str, float] = {}
         self.metrics: dict[str, Metrics] = {}
         for name, values in scores.items():
             by_fold = [_fold_metrics(values[rows], labels[rows]) for rows in members]
-            area, precision, false_positives = np.mean(by_fold, axis=0).tolist()
-            low, high = _interval(self._samples[name])
+            area, precision, false_positives = np.average(by_fold, 0, shares).tolist()
+            error = self._error(self._samples[name])
+            self._widening[name] = _widening(area, error) if self._folds > 1 else 1
+            low, high = self._interval(area, error * self._widening[name], floor=0)
             self.metrics[name] = Metrics(area, low, high, precision, false_positives)
 
     def difference(self, name: str, reference: str) -> Difference:
-        gaps = self._samples[name] - self._samples[reference]
-        gaps = gaps[~np.isnan(gaps)]
-        tail = min((gaps <= 0).sum(), (gaps >= 0).sum())
-        observed = self.metrics[name].auroc - self.metrics[reference].auroc
-        return Difference(
-            observed, *_interval(gaps), min(1.0, 2 * (int(tail) + 1) / (len(gaps) + 1))
-        )
+        gap = self.metrics[name].auroc - self.metrics[reference].auroc
+        error = self._error(self._samples[name] - self._samples[reference])
+        error *= max(self._widening[name], self._widening[reference])
+        p_value = float(2 * stdtr(self._freedom, -abs(gap) / error))
+        return Difference(gap, *self._interval(gap, error, floor=-1), p_value)
+
+    def has_skill(self, name: str) -> bool:
+        """Whether it is shown to be better than chance. With no interval, nothing is shown."""
+        return self.metrics[name].auroc_low > CHANCE
+
+    def beats(self, name: str, reference: str) -> bool:
+        """Whether it is shown to be better than both `reference` and chance."""
+        return self.has_skill(name) and self.difference(name, reference).difference_low > 0
+
+    def _error(self, samples: np.ndarray) -> float:
+        """The standard error of a resampled AUROC, or of a difference of two."""
+        if self.no_interval:
+            return math.nan
+        # No resample can show a kind of group that the data missed, so allow for one at chance.
+        unseen = CHANCE / self._groups
+        return math.sqrt(np.nanvar(samples) * self._groups / self._freedom + unseen**2)
+
+    def _interval(self, value: float, error: float, floor: float) -> tuple[float, float]:
+        margin = stdtrit(self._freedom, 0.975) * error
+        low, high = np.clip([value - margin, value + margin], floor, 1).tolist()
+        return low, high
+
+
+def _widening(area: float, error: float) -> float:
+    """What the standard error of a cross-validated AUROC must be multiplied by.
+
+    Each fold trains on the rows that test the others, so a chance likeness of two rows counts
+    twice, and resampling fixed scores sees it once. That doubles the variance of a probe that has
+    learned only such likenesses. The allowance is smaller for one that is clear of chance.
+    """
+    return float(np.interp(abs(area - CHANCE) / error, [3, 4], [math.sqrt(2), 1.15]))
+
+
+def weigh_folds(labels: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(fold, row) masks of the folds that hold both classes, and (fold,) their shares of a mean.
+
+    Equal folds count equally, as in the paper. Others count by their pairs of a factual and a
+    hallucinated row, so that a few easy rows in folds of their own cannot outvote the rest.
+    """
+    members = folds == np.arange(folds.max() + 1)[:, None]
+    pairs = (members & (labels == 0)).sum(axis=1) * (members & (labels == 1)).sum(axis=1)
+    if not pairs.any():
+        raise InputError("The test rows must hold both factual and hallucinated responses.")
+    members, pairs = members[pairs > 0], pairs[pairs > 0]
+    weights = np.ones(len(pairs)) if pairs.max() <= EQUAL_FOLDS * pairs.min() else pairs
+    return members, weights / weights.sum()
+
+
+def _groups_worth(groups: np.ndarray, members: np.ndarray, shares: np.ndarray) -> float:
+    """How many equal groups would tell as much as the (fold, row) `members` do (Kish)."""
+    row_shares = (shares / members.sum(axis=1)) @ members
+    return round(float(1 / np.square(np.bincount(groups, row_shares)).sum()), 6)
+
+
+def _too_few(worth: list[float], folds: int) -> str | None:
+    need = max(FEWEST_GROUPS, 2 * folds)
+    if min(worth) >= need:
+        return None
+    name, have = "factual" if worth[0] < worth[1] else "hallucinated", int(min(worth))
+    return (
+        f"The {name} rows amount to only {have} independent group{'s' * (have != 1)} of equal "
+        f"size, and an interval needs {need}. Add such rows from other prompts."
+    )
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's step-down correction for a family of tests."""
-    order, corrected = np.argsort(p_values), np.empty(len(p_values))
+    """Holm's step-down correction for a family of tests. NaN is no test, and stays NaN."""
+    order = np.argsort(p_values)[: np.count_nonzero(~np.isnan(p_values))]
+    corrected = np.full(len(p_values), np.nan)
     corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
     return corrected.clip(max=1)
 
 
-def _interval(samples: np.ndarray) -> tuple[float, float]:
-    low, high = np.nanpercentile(samples, [2.5, 97.5]).tolist()
-    return low, high
-
-
 def _fold_metrics(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float, float]:
-    fpr, recall, _ = roc_curve(labels, scores, drop_intermediate=False)
-    area = np.trapezoid(recall, fpr)
-    return area, average_precision_score(labels, scores), fpr[np.searchsorted(recall, RECALL)]
+    area = float(auroc(torch.from_numpy(scores), torch.from_numpy(labels)))
+    descending = np.sort(scores[labels == 1])[::-1]
+    lowest_flagged = descending[math.ceil(RECALL * len(descending) - 1e-9) - 1]
+    false_positives = (scores[labels == 0] >= lowest_flagged).mean()
+    return area, average_precision_score(labels, scores), false_positives
 
 
 def bootstrap_auroc(
@@ -93,32 +179,25 @@ def bootstrap_auroc(
     Whole groups are drawn, because a group's rows are not independent. A draw is a weight per row,
     and all methods share the draws, so their differences are paired.
     """
-    count, generator = int(groups.max()) + 1, torch.Generator().manual_seed(seed)
-    members = [folds == fold for fold in range(folds.max() + 1)]
-    orders = [[_Order(s[rows], labels[rows], groups[rows]) for rows in members] for s in scores]
-    together, results = max(16, 2**20 // len(labels)), []
+    members, shares = weigh_folds(labels, folds)
+    tested = members.any(axis=0)
+    names, numbers = np.unique(groups[tested], return_inverse=True)
+    orders = []
+    for method in scores[:, tested]:
+        for rows in members[:, tested]:
+            order = Order(torch.from_numpy(method[rows]), torch.from_numpy(labels[tested][rows]))
+            group = torch.from_numpy(numbers[rows])
+            orders.append((order, group[order.factual], group[order.hallucinated]))
+
+    count, generator = len(names), torch.Generator().manual_seed(seed)
+    together, results = max(16, 2**20 // len(numbers)), []
     for start in range(0, resamples, together):
         draws = torch.randint(count, (count, min(together, resamples - start)), generator=generator)
-        weights = torch.zeros(draws.shape).scatter_add_(0, draws, torch.ones(draws.shape))
-        areas = [torch.stack([order.auroc(weights) for order in method]) for method in orders]
-        results.append(torch.stack(areas).nanmean(dim=1))
-    return torch.cat(results, dim=1).numpy()
-
-
-class _Order:
-    """One fold's scores, sorted once: a resample then costs a running sum over the factual rows."""
-
-    def __init__(self, scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
-        order = np.flatnonzero(labels == 0)[scores[labels == 0].argsort()]
-        factual, hallucinated = scores[order], scores[labels == 1]
-        self.negatives = torch.tensor(groups[order])
-        self.positives = torch.tensor(groups[labels == 1])
-        self.below = torch.from_numpy(factual.searchsorted(hallucinated, "left"))
-        self.through = torch.from_numpy(factual.searchsorted(hallucinated, "right"))
-
-    def auroc(self, weights: Tensor) -> Tensor:
-        """(resample,) from (group, resample) weights; NaN where a class was not drawn."""
-        positive, negative = (weights.index_select(0, g) for g in (self.positives, self.negatives))
-        running = torch.nn.functional.pad(negative.cumsum(dim=0), (0, 0, 1, 0))
-        beaten = running.index_select(0, self.below).add_(running.index_select(0, self.through))
-        return beaten.mul_(positive).sum(dim=0) / (2 * positive.sum(dim=0) * running[-1])
+        once = torch.ones_like(draws, dtype=torch.int32)
+        drawn = torch.zeros_like(once).scatter_add_(0, draws, once)
+        found = [o.auroc(drawn.index_select(0, f), drawn.index_select(0, h)) for o, f, h in orders]
+        results.append(torch.stack(found))
+    areas = torch.cat(results, dim=1).view(len(scores), len(members), resamples)
+    # A fold of which a class was not drawn leaves its share to the others.
+    weights = torch.from_numpy(shares)[:, None] * ~areas.isnan()
+    return ((areas.nan_to_num() * weights).sum(dim=1) / weights.sum(dim=1)).numpy()
