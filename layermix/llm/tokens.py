@@ -1,20 +1,22 @@
-"""From a prompt and a response to token ids."""
+"""From rows to token ids, the same way for training, scoring, generating and streaming."""
 
 import logging
-import re
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
 
 from layermix.core.errors import InputError
-from layermix.core.rows import Row
+from layermix.core.rows import Prompt, Row, Span
+from layermix.llm.layout import Layout, Lead
 from layermix.llm.settings import LLMSettings
+from layermix.llm.splitting import Pieces, Splitter, Text
+from layermix.llm.windows import Shares, closest, share, spread
 
-# Some chat templates write today's date, which would change every vector overnight.
-TEMPLATE_DATE = datetime(2025, 1, 1)
+BATCH_ROWS = 64
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +47,31 @@ def shared_length(a: np.ndarray, b: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
+class _Whole(NamedTuple):
+    """A row of any length, and the characters of its lead that each token stands for."""
+
+    tokens: Tokens
+    lead: Lead
+    places: np.ndarray
+
+
 class TextEncoder:
-    """Formats and tokenises rows, the same way in training and in scoring."""
+    """Lays out and tokenises rows. Threads can share one.
+
+    Layout 1 gives the tokens that detectors and checkpoints of format 1 were trained on.
+    """
 
     def __init__(
-        self, tokenizer: Any, format: Literal["plain", "chat"], template: str, max_length: int
+        self,
+        tokenizer: Any,
+        format: Literal["plain", "chat"],
+        template: str,
+        max_length: int,
+        layout: int = 2,
     ) -> None:
-        self.tokenizer, self.format = tokenizer, format
+        self.tokenizer, self.format, self.layout = tokenizer, format, layout
         self.template, self.max_length = template, max_length
-        self._chat_template = _undated(tokenizer.get_chat_template()) if format == "chat" else None
+        self._layout = Layout(template, tokenizer if format == "chat" else None, layout)
         # Keep the tokenizer's opening tokens, and never its closing ones: a row ends in its text.
         sample = tokenizer("a", return_special_tokens_mask=True)
         if all(sample["special_tokens_mask"]):
@@ -62,115 +80,187 @@ class TextEncoder:
                 "Save the tokenizer's files beside the weights."
             )
         self._opening = sample["input_ids"][: sample["special_tokens_mask"].index(0)]
+        self._splitter = Splitter(tokenizer)
+        marks = [tokenizer.bos_token_id, tokenizer.eos_token_id, sample["input_ids"][0]]
+        self._filler = next(id for id in marks if id is not None)
 
-    def encode(self, given: Sequence[Row]) -> list[Tokens]:
-        """Tokenise each row. Where the prompt is empty, the response is the whole text."""
-        prompts, responses = [row.question for row in given], [row.answer for row in given]
-        distinct = list(dict.fromkeys(prompts))
-        leads = dict(zip(distinct, self._render(distinct), strict=True))
-        lead_ids = dict(zip(distinct, self._tokenize(list(leads.values()), distinct), strict=True))
-        gap = " " if self.format == "plain" else ""
-        texts = [
-            (leads[prompt] + gap if leads[prompt] else "") + response.strip()
-            for prompt, response in zip(prompts, responses, strict=True)
+    def encode(self, rows: Sequence[Row]) -> list[Tokens]:
+        """Tokenise each row. With neither prompt nor context, the response is the whole text."""
+        return [
+            self._fit(whole, row.response)
+            for row, whole in zip(rows, self._wholes(rows), strict=True)
         ]
-        rows: list[Tokens] = []
-        encoded = self._tokenize(texts, prompts)
-        for prompt, response, ids in zip(prompts, responses, encoded, strict=True):
-            # A token that spans the boundary belongs to the response.
-            start = shared_length(lead_ids[prompt], ids)
-            if start == len(ids) or not response.strip():
-                raise InputError(
-                    f"The response of row {len(rows)} (counted from 0) has no tokens. "
-                    "Fill it in or remove the row."
-                )
-            rows.append(Tokens(ids, start))
-        return self._truncate(rows, prompts)
 
-    def encode_prompts(self, given: Sequence[Row], room: int) -> list[np.ndarray]:
-        """The ids that come before each response, cut so that `room` more tokens fit."""
-        if room + 1 >= self.max_length:
-            raise InputError(
-                f"{room} new tokens leave no room for a prompt in rows of {self.max_length}. "
-                "Lower max_new_tokens."
+    def encode_prompts(self, rows: Sequence[Row], room: int) -> list[np.ndarray]:
+        """The ids that come before each response, shortened so that `room` more tokens fit."""
+        prompts, shortened = [], 0
+        for row, whole in zip(rows, self._unanswered(rows), strict=True):
+            padded = whole.tokens._replace(ids=np.pad(whole.tokens.ids, (0, room)))
+            fitted = self._fit(whole._replace(tokens=padded), row.question)
+            if len(fitted.ids) - fitted.start < room or room + 1 >= self.max_length:
+                raise InputError(
+                    f"{room} new tokens leave no room for a prompt in rows of {self.max_length}. "
+                    "Lower max_new_tokens."
+                )
+            prompts.append(fitted.ids[: fitted.start])
+            shortened += fitted.start < padded.start
+        if shortened:
+            log.warning(
+                "%d of %d prompts were shortened, to leave room for %d new tokens in rows of %d "
+                "(--llm.max_length).",
+                shortened,
+                len(rows),
+                room,
+                self.max_length,
             )
-        prompts = [row.question for row in given]
-        leads = self._tokenize(self._render(prompts), prompts)
-        rows = [Tokens(np.pad(ids, (0, room)), len(ids)) for ids in leads]
-        return [row.ids[: row.start] for row in self._truncate(rows, prompts)]
+        return prompts
 
     def digest(self) -> str:
         """Changes when the vocabulary or the chat template does."""
-        sample = "What is 2 + 2, Zoë?"
-        (ids,) = self._tokenize(self._render([sample]), [sample])
+        (sample,) = self._unanswered([Row("What is 2 + 2, Zoë?")])
         vocabulary = sorted(self.tokenizer.get_vocab().items())
-        return xxhash.xxh3_64_hexdigest(repr((ids.tolist(), vocabulary)).encode())
+        return xxhash.xxh3_64_hexdigest(repr((sample.tokens.ids.tolist(), vocabulary)).encode())
 
     def bare(self) -> "TextEncoder":
         """The same without the template, for prompts of our own."""
-        return TextEncoder(self.tokenizer, self.format, "{prompt}", self.max_length)
+        bare = copy(self)
+        bare.template = "{prompt}"
+        bare._layout = Layout(bare.template, self._layout.chat, self.layout)
+        return bare
 
     def wrap(self, prompt: str) -> str:
-        """The prompt inside the template, unless it is there already."""
-        (before, after), prompt = self.template.split("{prompt}"), prompt.strip()
-        wrapped = prompt.startswith(before.lstrip()) and prompt.endswith(after.rstrip())
-        if wrapped:
-            prompt = prompt.removeprefix(before.lstrip()).removesuffix(after.rstrip())
-        return before + prompt + after if prompt else ""
+        """The prompt inside the template, unless it is there already or needs a context."""
+        return self._layout.wrap(prompt)
 
-    def _render(self, prompts: Sequence[str]) -> list[str]:
-        """The text that comes before each response."""
-        leads = []
-        for given in prompts:
-            prompt = self.wrap(given)
-            if prompt and self.format == "chat":
-                prompt = self.tokenizer.apply_chat_template(
-                    getattr(given, "messages", [{"role": "user", "content": prompt}]),
-                    tokenize=False,
-                    add_generation_prompt=True,
-                    enable_thinking=False,
-                    chat_template=self._chat_template,
-                )
-            leads.append(prompt)
-        return leads
+    def _unanswered(self, rows: Sequence[Row]) -> Iterator[_Whole]:
+        """Each row up to its response."""
+        # The last tokens of a lead can depend on whether a word follows.
+        for whole in self._wholes([replace(row, response="A") for row in rows], self.layout == 1):
+            ids, start, context = whole.tokens[:3]
+            yield whole._replace(tokens=Tokens(ids[:start], start, context))
 
-    def _tokenize(self, texts: list[str], prompts: Sequence[str]) -> list[np.ndarray]:
-        encoded = self.tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )["input_ids"]
-        rows = []
-        for ids, prompt in zip(encoded, prompts, strict=True):
-            # A chat template writes its own opening, and a user may have typed one.
-            opened = self._is_chat(prompt) or ids[: len(self._opening)] == self._opening
-            rows.append(np.array(ids if opened else self._opening + ids, dtype=np.int32))
-        return rows
+    def _wholes(self, rows: Sequence[Row], lead_only: bool = False) -> Iterator[_Whole]:
+        for first in range(0, len(rows), BATCH_ROWS):
+            batch = rows[first : first + BATCH_ROWS]
+            leads = self._leads(batch, first)
+            texts = [
+                self._text(lead, row.answer) for row, (lead, _) in zip(batch, leads, strict=True)
+            ]
+            known = [pieces for _, pieces in leads]
+            found = known if lead_only else self._splitter.split(texts, known)
+            for at, (row, (lead, before), pieces) in enumerate(
+                zip(batch, leads, found, strict=True)
+            ):
+                whole = self._whole(row, lead, before, pieces)
+                if not (lead_only or (row.answer and len(whole.tokens.offsets))):
+                    raise InputError(
+                        f"The response of row {first + at} (counted from 0) has no tokens. "
+                        "Fill it in or remove the row."
+                    )
+                yield whole
 
-    def _is_chat(self, prompt: str) -> bool:
-        return self.format == "chat" and bool(prompt.strip())
+    def _leads(self, rows: Sequence[Row], first: int) -> list[tuple[Lead, Pieces]]:
+        """Each row's lead and its tokens, worked out once for rows that share it."""
+        leads: dict[tuple[Prompt, str], Lead] = {}
+        for at, row in enumerate(rows, first):
+            try:
+                if (row.prompt, row.context) not in leads:
+                    leads[row.prompt, row.context] = self._layout.lead(row)
+            except InputError as error:
+                raise InputError(f"Row {at} (counted from 0): {error}") from error
+        pieces = self._splitter.split([self._text(lead) for lead in leads.values()])
+        found = dict(zip(leads, zip(leads.values(), pieces, strict=True), strict=True))
+        return [found[row.prompt, row.context] for row in rows]
 
-    def _truncate(self, rows: list[Tokens], prompts: Sequence[str]) -> list[Tokens]:
-        """Cut long rows from the start of the prompt, keeping what the format puts before it."""
-        long = [index for index, row in enumerate(rows) if len(row.ids) > self.max_length]
-        if not long:
-            return rows
-        header = shared_length(*self._tokenize(self._render(["a", "?"]), ["a", "?"]))
-        for index in long:
-            ids, start = rows[index][:2]
-            header_fits = prompts[index].strip() and header + len(ids) - start < self.max_length
-            keep = header if header_fits else shared_length(np.array(self._opening), ids)
-            cut = len(ids) - self.max_length
-            rows[index] = Tokens(np.delete(ids, slice(keep, keep + cut)), max(start - cut, keep))
-        log.warning(
-            "%d truncated: rows over %d tokens lost their start (--llm.max_length).",
-            len(long),
-            self.max_length,
-        )
-        return rows
+    def _text(self, lead: Lead, answer: str = "") -> Text:
+        text = lead.text + lead.gap + answer if answer else lead.text
+        typed = [*lead.prompt, *lead.context, Span(len(text) - len(answer), len(text))]
+        return Text(text, typed if self.layout > 1 else ())
+
+    def _whole(self, row: Row, lead: Lead, before: Pieces, pieces: Pieces) -> _Whole:
+        ids, places = pieces
+        # A token that spans the boundary belongs to the response.
+        start = shared_length(before.ids, ids)
+        # A chat template writes its own opening, and --llm.template may have one.
+        opened = lead.opened or ids[: len(self._opening)].tolist() == self._opening
+        opening = [] if opened else self._opening
+        if self.layout > 1:
+            start = max(start, int(places[:, 1].searchsorted(len(lead.text), "right")))
+            # The state at position 0 is an attention sink, which no probe should read.
+            if not (start or opening):
+                start, opening = (1, []) if len(ids) > 1 else (0, [self._filler])
+        elif opened and not lead.text:
+            start = len(self._opening)
+        if opening:
+            ids = np.concatenate([np.array(opening, np.int32), ids])
+            places = np.concatenate([np.zeros((len(opening), 2), np.int32), places])
+            start += len(opening)
+        context = _covering(places[:start], lead.context[-1:] or lead.prompt)
+        offsets = _in_response(places[start:] - len(lead.text) - len(lead.gap), row)
+        return _Whole(Tokens(ids, start, _past_sink(context), offsets), lead, places[:start])
+
+    def _fit(self, whole: _Whole, topic: str) -> Tokens:
+        """The row within `max_length`, led by the window that shares most with `topic`."""
+        if len(whole.tokens.ids) <= self.max_length:
+            return whole.tokens
+        return self._in_windows(whole, topic) if self.layout > 1 else self._without_start(whole)
+
+    def _in_windows(self, whole: _Whole, topic: str) -> Tokens:
+        (ids, start, _, offsets, *_), lead, places = whole
+        context, asked = _covering(places, lead.context[-1:]), _covering(places, lead.prompt)
+        prompt = np.setdiff1d(np.arange(asked.start, asked.stop), context)
+        free = self.max_length - (start - len(prompt) - len(context))
+        if free < 1 + bool(len(prompt)) + bool(context):
+            raise InputError(
+                f"The templates leave no room for text in rows of {self.max_length} tokens. "
+                "Raise --llm.max_length, or shorten --llm.template."
+            )
+        shares = share(free, Shares(len(prompt), len(context), len(ids) - start))
+        head = shares.prompt // 2
+        middle = prompt[head : head + len(prompt) - shares.prompt]
+        rest = np.setdiff1d(np.arange(start + shares.response), np.r_[middle, context])
+        cut = len(rest) + len(context) < len(ids)
+        parts, windows = spread(context, shares.context), []
+        for part in parts:
+            kept = np.insert(rest, rest.searchsorted(part.start), part)
+            read = part or asked
+            place = _past_sink(range(*kept.searchsorted([read.start, read.stop])))
+            first = len(kept) - shares.response
+            windows.append(Tokens(ids[kept], first, place, offsets[: shares.response], cut=cut))
+        texts = (lead.text[places[part[0], 0] : places[part[-1], 1]] for part in parts)
+        best = windows.pop(closest(texts, topic) if len(parts) > 1 else 0)
+        return best._replace(windows=tuple(windows))
+
+    def _without_start(self, whole: _Whole) -> Tokens:
+        """Layout 1 cuts from the start of the prompt, keeping what the format puts before it."""
+        ids, start, context, offsets = whole.tokens[:4]
+        header = shared_length(*(w.tokens.ids for w in self._unanswered([Row("a"), Row("?")])))
+        header_fits = whole.lead.text and header + len(ids) - start < self.max_length
+        keep = header if header_fits else shared_length(np.array(self._opening), ids)
+        excess = len(ids) - self.max_length
+        start, low, high = (max(at - excess, keep) for at in (start, *context))
+        ids = np.delete(ids, slice(keep, keep + excess))
+        return Tokens(ids, start, (low, high), offsets[start - len(ids) :], cut=True)
 
 
-def _undated(chat_template: str) -> str:
-    call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
-    return re.sub(call, lambda match: repr(TEMPLATE_DATE.strftime(match[2])), chat_template)
+def _covering(places: np.ndarray, spans: Sequence[Span]) -> range:
+    """The tokens from the first of `spans` to the last."""
+    if not spans:
+        return range(0)
+    first = places[:, 1].searchsorted(spans[0].start, "right")
+    return range(first, places[:, 0].searchsorted(spans[-1].end))
+
+
+def _past_sink(tokens: range) -> tuple[int, int]:
+    return (max(tokens.start, 1), tokens.stop) if tokens else (0, 0)
+
+
+def _in_response(offsets: np.ndarray, row: Row) -> np.ndarray:
+    """From ranges of `row.answer` to ranges of `row.response`."""
+    positions = row.positions()
+    # Where each character ends. So a token that starts with a line break takes all of a CRLF.
+    borders = np.concatenate([positions[:1], positions + 1]).astype(np.int32)
+    return borders.take(offsets, mode="clip") if len(borders) else offsets[:0]
 
 
 def make_encoder(
@@ -184,4 +274,4 @@ def make_encoder(
     template = settings.template or ("{prompt}" if chat else plain_template)
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     max_length = min(limit, settings.max_length) if limit and limit > 0 else settings.max_length
-    return TextEncoder(tokenizer, format, template, max_length)
+    return TextEncoder(tokenizer, format, template, max_length, layout)
