@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from lightning.pytorch.loggers import WandbLogger
@@ -14,48 +13,18 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from layermix.core.errors import InputError
 from layermix.reporting.findings import PRIVATE, Findings
+from layermix.reporting.settings import WandbSettings
 
 MAX_POINTS = 2000
 
 
-@dataclass(frozen=True)
-class WandbSettings:
-    """Logging to Weights & Biases.
-
-    Args:
-        mode: The default is $WANDB_MODE, else `offline`, which uploads nothing.
-        project: The default is $WANDB_PROJECT, else `layermix`.
-        entity: The user or team that owns the project.
-        log_text: Include the prompts and responses of the worst errors.
-    """
-
-    mode: Literal["online", "offline", "disabled"] | None = None
-    project: str | None = None
-    entity: str | None = None
-    log_text: bool = False
-
-    @property
-    def chosen_mode(self) -> str:
-        mode = self.mode or os.environ.get("WANDB_MODE") or "offline"
-        return {"dryrun": "offline", "run": "online"}.get(mode, mode)
-
-    def check(self) -> None:
-        """W&B would prompt, or fail, only when the run first logs."""
-        if self.chosen_mode not in ("online", "offline", "disabled"):
-            raise InputError("WANDB_MODE must be online, offline or disabled.")
-        if self.chosen_mode == "online":
-            import wandb
-
-            if not wandb.login(prompt=False, verify=False):
-                raise InputError(
-                    "W&B is set to online, but you are not logged in. Run `wandb login`, set "
-                    "WANDB_API_KEY, or pass --wandb.mode offline."
-                )
-
-
 @contextmanager
 def wandb_run(
-    settings: WandbSettings, folder: Path, config: dict[str, Any]
+    settings: WandbSettings,
+    folder: Path,
+    config: dict[str, Any],
+    run_id: str | None = None,
+    job_type: str | None = None,
 ) -> Iterator[WandbLogger | None]:
     """A logger whose run lies in `folder` and ends with the block, or None if disabled."""
     mode = settings.chosen_mode
