@@ -1,5 +1,6 @@
 """Drawing a table."""
 
+import threading
 from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from pandas import DataFrame
+from pandas import DataFrame, Series
 
 from layermix.core.files import atomically
 from layermix.reporting.findings import Plot
@@ -17,30 +19,51 @@ from layermix.reporting.findings import Plot
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ as well.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = "osD^vP*X"
-STYLE: Any = {
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "legend.fontsize": "small",
-    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
-}
+DPI = 200
+WIDTH, GAP = 6.4, 0.12  # inches
+
+# Matplotlib takes a PDF's font type only from its global settings, and is not safe for threads.
+_DRAWING = threading.Lock()
 
 
 def save_figure(frame: DataFrame, plot: Plot, stem: Path) -> None:
-    """Write `stem`.png and `stem`.pdf."""
-    with matplotlib.rc_context(STYLE):
+    """Write `stem`.png and `stem`.pdf. Publishers refuse a PDF's default fonts, of Type 3."""
+    with _DRAWING, matplotlib.rc_context({"pdf.fonttype": 42}):
         figure = draw(frame, plot)
         for kind in ("png", "pdf"):
             with atomically(stem.with_suffix(f".{kind}")) as partial:
-                figure.savefig(partial, format=kind, dpi=200)
-            figure.set_layout_engine("none")  # the first layout serves both
+                figure.savefig(partial, format=kind, dpi=DPI)
 
 
 def draw(frame: DataFrame, plot: Plot) -> Figure:
-    frame = frame.dropna(subset=[plot.x, plot.y]).reset_index(drop=True)
+    figure = Figure(dpi=DPI)
+    FigureCanvasAgg(figure)
+    plots = [plot, plot.beside] if plot.beside else [plot]
+    panels = figure.subplots(1, len(plots), squeeze=False)[0]
+    for axes, part in zip(panels, plots, strict=True):
+        _draw_panel(axes, frame.dropna(subset=[part.x, part.y]).reset_index(drop=True), part)
+
+    # A layout engine would draw the whole figure twice more, only to measure what is measured here.
+    top, left, height = GAP, 0.8, 3.1 if plot.beside else 3.9
+    handles, labels = panels[0].get_legend_handles_labels()
+    if labels:
+        columns = max(1, min(4, 75 // (6 + max(map(len, labels)))))
+        legend = figure.legend(
+            handles, labels, loc="upper center", ncols=columns, frameon=False, fontsize="small"
+        )
+        top += legend.get_window_extent().height / DPI + GAP / 2
+    if plot.kind == "intervals":
+        names = panels[0].get_yticklabels()
+        left = 2 * GAP + max((name.get_window_extent().width for name in names), default=0) / DPI
+        height = 0.8 + top + 0.2 * len(names)
+    width = max(WIDTH, left + WIDTH / 2)
+    figure.set_size_inches(width, height)
+    figure.subplots_adjust(left / width, 0.55 / height, 1 - 2 * GAP / width, 1 - top / height, 0.3)
+    return figure
+
+
+def _draw_panel(axes: Axes, frame: DataFrame, plot: Plot) -> None:
     forest = plot.kind == "intervals"
-    figure = Figure(figsize=(6.4, 1.2 + 0.2 * len(frame) if forest else 3.9), layout="constrained")
-    axes = figure.subplots()
     series: Iterable[tuple[Any, DataFrame]] = (
         frame.groupby(plot.by, sort=False) if plot.by else [(None, frame)]
     )
@@ -55,20 +78,22 @@ def draw(frame: DataFrame, plot: Plot) -> Figure:
         line = axes.axvline if forest else axes.axhline
         line(plot.level[1], color="black", ls="--", lw=1, label=_literal(plot.level[0]))
     if plot.diagonal:
-        axes.plot([0, 1], [0, 1], color="black", ls="--", lw=1, label="Perfect calibration")
+        axes.plot([0, 1], [0, 1], color="black", ls="--", lw=1, label=plot.diagonal)
+    axes.spines[["top", "right"]].set_visible(False)
     axes.set(xlabel=plot.x_label, ylabel="" if forest else plot.y_label)
-    axes.set(xscale="log" if plot.log_x else "linear", yscale="log" if plot.log_y else "linear")
+    if plot.log_x:
+        axes.set_xscale("log")
+    if plot.log_y:
+        axes.set_yscale("log")
     if forest:
         axes.set_yticks(frame.index, map(_literal, frame[plot.y]), fontsize="small")
         axes.set_ylim(len(frame) - 0.5, -0.5)
         axes.grid(axis="y", color="#eeeeee")
         axes.set_axisbelow(True)
+    elif plot.kind == "curve":
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     elif frame[plot.x].dtype.kind == "i" and not plot.log_x:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if labels := axes.get_legend_handles_labels()[1]:
-        columns = max(1, min(4, 75 // (6 + max(map(len, labels)))))
-        figure.legend(loc="outside upper center", ncols=columns)
-    return figure
 
 
 def _draw_series(
@@ -78,7 +103,9 @@ def _draw_series(
     if plot.kind == "intervals":
         axes.plot(x, rows.index, ls="", **style)
         if plot.low and plot.high:
-            axes.hlines(rows.index, rows[plot.low], rows[plot.high], color=colour, lw=1.2)
+            axes.hlines(rows.index, *_bounds(rows, plot), color=colour, lw=1.2)
+    elif plot.kind == "curve":
+        axes.plot(x, rows[plot.y], color=colour, label=label)
     elif plot.kind == "scatter":
         crowd: dict[str, Any] = {"ms": 3, "alpha": 0.5, "mew": 0} if len(rows) > 50 else {"ms": 6}
         # The smaller series lies on top, where the larger cannot hide it.
@@ -86,7 +113,12 @@ def _draw_series(
     else:
         axes.plot(x, rows[plot.y], markevery=1 + len(rows) // 50 * 5, **style)
         if plot.low and plot.high:
-            axes.fill_between(x, rows[plot.low], rows[plot.high], color=colour, alpha=0.2, lw=0)
+            axes.fill_between(x, *_bounds(rows, plot), color=colour, alpha=0.2, lw=0)
+
+
+def _bounds(rows: DataFrame, plot: Plot) -> tuple[Series, Series]:
+    """An absent interval is NaN, which is not drawn."""
+    return rows[plot.low].astype(float), rows[plot.high].astype(float)
 
 
 def _literal(text: Any) -> str:

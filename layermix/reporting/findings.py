@@ -1,12 +1,24 @@
 """What an analysis found, as data. Nothing here draws or writes."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from html import escape
+from typing import TYPE_CHECKING, Any, Literal
 
-from pandas import DataFrame
+from pandas import DataFrame, isna
 
-PRIVATE = ["prompt", "response"]
+if TYPE_CHECKING:
+    from layermix.reporting.review import Marked
+
+PRIVATE = ["prompt", "context", "response", "spans", "true_spans"]
 """Columns that hold users' text."""
+
+SPELLINGS = {word: word.upper() for word in ("auroc", "auprc", "fpr", "mc1", "f1")}
+SPELLINGS["tfidf"] = "TF-IDF"
+NOTEBOOK_ROWS = 100
+# Without these classes, Jupyter reads the text between two dollar signs as TeX.
+NO_MATH = "tex2jax_ignore mathjax_ignore"
 
 
 @dataclass(frozen=True)
@@ -14,14 +26,17 @@ class Plot:
     """How a table is best seen. `x`, `y`, `by`, `low`, `high` and `band` name its columns.
 
     Attributes:
-        kind: `intervals` is a forest plot, with one line for each value of `y`.
+        kind: `intervals` is a forest plot, with one line for each value of `y`. A `curve` is a
+            line without markers between two rates.
         by: One series, or colour, for each of its values.
         low: With `high`, the interval or spread around each value.
         band: Shades the `x` where it is true.
         level: A labelled reference line.
+        diagonal: The label of a reference line from (0, 0) to (1, 1).
+        beside: A second panel of the same figure.
     """
 
-    kind: Literal["lines", "scatter", "intervals"]
+    kind: Literal["lines", "curve", "scatter", "intervals"]
     x: str
     y: str
     x_label: str
@@ -33,18 +48,30 @@ class Plot:
     level: tuple[str, float] | None = None
     log_x: bool = False
     log_y: bool = False
-    diagonal: bool = False
+    diagonal: str | None = None
+    beside: "Plot | None" = None
 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """`name` is the stem of its files. A table that is not `shown` is read from its figure."""
+    """A table, and how to see it.
+
+    Attributes:
+        name: The stem of its files.
+        shown: A table that is not shown is read from its figure, or its marked answers.
+        answers: What a page shows in place of the table.
+    """
 
     name: str
     caption: str
     frame: DataFrame
     plot: Plot | None = None
     shown: bool = True
+    answers: Sequence["Marked"] = ()
+
+    def _repr_html_(self) -> str:
+        table = readable(self.frame).to_html(index=False, max_rows=NOTEBOOK_ROWS)
+        return f'<div class="{NO_MATH}"><p>{escape(self.caption)}</p>{table}</div>'
 
 
 @dataclass(frozen=True)
@@ -58,36 +85,45 @@ class Findings:
     def __getitem__(self, name: str) -> DataFrame:
         return {table.name: table.frame for table in self.tables}[name]
 
+    def _repr_html_(self) -> str:
+        top = f"<h3>{escape(self.title)}</h3><p>{escape(self.headline)}</p>"
+        tables = "".join(table._repr_html_() for table in self.tables if table.shown)
+        return f'<div class="{NO_MATH}">{top}{tables}</div>'
+
 
 def readable(frame: DataFrame) -> DataFrame:
-    """For people: every cell as text, with each `_low` and `_high` pair as one interval."""
-    columns: dict[str, list[str]] = {}
-    for name in frame:
-        cells = [_format(name, cell) for cell in frame[name].tolist()]
-        if name.endswith("_low"):
-            highs = (
-                _format(name, cell) for cell in frame[name.removesuffix("low") + "high"].tolist()
-            )
-            title = "95% interval" + " " * len(columns)  # a table can have two
-            columns[title] = [
-                low and f"{low} to {high}" for low, high in zip(cells, highs, strict=True)
-            ]
-        elif not name.endswith("_high") and any(cells):
-            words = [
-                word.upper() if word in ("auroc", "auprc", "fpr", "mc1") else word
-                for word in name.split("_")
-            ]
-            columns[" ".join(words).replace(" 90 ", " 90% ")] = cells
-    return DataFrame(columns)
+    """For people: cells as text, no empty column, and a `_low` and `_high` pair as one interval."""
+    cells = {name: [_format(name, cell) for cell in frame[name].tolist()] for name in frame}
+    stems = [name.removesuffix("_low") for name in cells if name.endswith("_low")]
+    stems = [stem for stem in stems if f"{stem}_high" in cells]
+    titles = {name: _title(name) for name in cells}
+    for stem in stems:
+        bounds = zip(cells[f"{stem}_low"], cells.pop(f"{stem}_high"), strict=True)
+        cells[f"{stem}_low"] = [f"{low} to {high}" if low and high else "" for low, high in bounds]
+        of = f" of {_title(stem)}" if len(stems) > 1 else ""
+        titles[f"{stem}_low"] = f"95% interval{of}"
+    filled = DataFrame({name: texts for name, texts in cells.items() if any(texts)})
+    return filled.rename(columns=titles)
+
+
+def numeric_columns(texts: DataFrame) -> list[str]:
+    """The columns of a readable table that hold only numbers and intervals, and so align right."""
+    number = re.compile(r"(-?\d[\d.e+-]*( to -?[\d.]+)?)?")
+    return [name for name, cells in texts.items() if all(map(number.fullmatch, cells))]
+
+
+def _title(column: str) -> str:
+    words = (SPELLINGS.get(word, word) for word in column.split("_"))
+    return " ".join(words).replace(" 90 ", " 90% ")
 
 
 def _format(column: str, cell: Any) -> str:
-    if cell is None or cell != cell:
+    if isna(cell) is True:
         return ""
     if isinstance(cell, bool):
         return "yes" if cell else "no"
     if not isinstance(cell, float):
-        return str(cell)
+        return str(cell).encode(errors="replace").decode()  # JSON can spell half of an emoji
     if column == "seconds":
         return f"{cell:.1f}"
     return f"{cell:.2g}" if column == "C" or column.startswith("p_") else f"{cell:.3f}"

@@ -16,9 +16,11 @@ TITLES = {
     "all_layers": "All-layer average",
     "length": "Length alone",
     "tfidf": "TF-IDF of the response",
+    "overlap": "Word overlap with the context",
     "shuffled_labels": "Shuffled labels",
+    "before": "Before adapting",
 }
-CONTROLS = ("length", "tfidf", "shuffled_labels")
+CONTROLS = ("length", "tfidf", "overlap", "shuffled_labels")
 SHOWN_CHARACTERS = 600
 
 
@@ -57,10 +59,12 @@ def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int =
     frame = DataFrame({"row": rows, "label": labels, "score": scores[rows]})
     if examples.responses:
         frame["prompt"] = [_ending(examples.rows[row].question) for row in rows]
+        if any(row.context for row in examples.rows):
+            frame["context"] = [_ending(examples.rows[row].context) for row in rows]
         frame["response"] = [_ending(examples.rows[row].answer) for row in rows]
     caption = (
         f"The worst errors of {name}: the factual rows with the highest scores, and the "
-        "hallucinated rows with the lowest. Rows count from 0."
+        "hallucinated rows with the lowest. Rows count from 0. A long text shows its ending."
     )
     return Exhibit("worst_errors", caption, frame)
 
