@@ -1,5 +1,6 @@
 """Tiny random models, planted data, and the plain computations that tests compare with."""
 
+import copy
 import csv
 import json
 import re
@@ -12,6 +13,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from layermix.llm.model import LanguageModel
+from layermix.llm.settings import LLMSettings
 from layermix.sources.named import bundled_facts
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,6 +23,11 @@ CHAT = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
+
+
+def language_model(folder, **settings):
+    settings = LLMSettings(str(folder), **{"dtype": "float32"} | settings)
+    return LanguageModel(settings, torch.device("cpu"))
 
 
 def tokenizer(wrap="<s> $A", chat_template=None, size=VOCABULARY, **options):
@@ -47,37 +55,72 @@ def tokenizer(wrap="<s> $A", chat_template=None, size=VOCABULARY, **options):
     )
 
 
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "intermediate_size": 48,
+    "intermediate_size_mlp": 48,
+    "ffn_dim": 48,
+    "word_embed_proj_dim": WIDTH,
+    "moe_intermediate_size": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 256,
+    # Large weights, so that a wrong mask or position is far outside any tolerance.
+    "initializer_range": 0.3,
+    "init_std": 0.3,
+    "pad_token_id": None,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+VISION = {
+    **dict.fromkeys(["depth", "num_hidden_layers", "num_global_layers"], LAYERS),
+    **dict.fromkeys(["num_heads", "num_attention_heads", "attention_heads"], 2),
+    **dict.fromkeys(["hidden_size", "embed_dim", "intermediate_size", "image_size"], 16),
+    **dict.fromkeys(["out_hidden_size", "vision_output_dim"], WIDTH),
+    **dict.fromkeys(["projector_input_dim", "projector_output_dim"], WIDTH),
+    **dict.fromkeys(["head_dim", "patch_size"], 8),
+}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+# What a family needs, besides the sizes above, to be small and to use each kind of its layers.
+PARTICULAR = {
+    "glm4_moe": {"n_routed_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "sliding_window": 8},
+    "llama4": {"num_local_experts": 4, "attention_chunk_size": 8, "no_rope_layer_interval": 2},
+    "mllama": {"cross_attention_layers": [1]},
+    "qwen2_vl": MROPE,
+    "qwen2_5_vl": MROPE,
+    "qwen3_vl": MROPE,
+    "qwen3_5": {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+        **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+    },
+}
+
+
 def model(kind="llama", seed=0, attention=None, **changes):
-    sizes = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": WIDTH,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "intermediate_size": 48,
-        "ffn_dim": 48,
-        "word_embed_proj_dim": WIDTH,
-        "moe_intermediate_size": 16,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "max_position_embeddings": 256,
-        # Large weights, so that a wrong mask or position is far outside any tolerance.
-        "initializer_range": 0.3,
-        "init_std": 0.3,
-        "pad_token_id": None,
-        "bos_token_id": 0,
-        "eos_token_id": 1,
-    }
+    """A multimodal `kind` comes whole, and `changes` go to its text model."""
     default = transformers.AutoConfig.for_model(kind)
-    known = {key: value for key, value in sizes.items() if hasattr(default, key)}
+    text = _known(default.get_text_config(), SIZES) | PARTICULAR.get(kind, {}) | changes
     if kind == "falcon":
-        del known["head_dim"]
+        del text["head_dim"]
+    options, auto = text, transformers.AutoModelForCausalLM
+    if hasattr(default, "vision_config"):
+        options = {"text_config": text, "vision_config": _known(default.vision_config, VISION)}
+        options |= {key: value for key, value in changes.items() if key == "tie_word_embeddings"}
+        auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **known | changes)
-    return transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=attention
-    ).eval()
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(options))
+    return auto.from_config(config, attn_implementation=attention).eval()
+
+
+def _known(config, sizes):
+    return {key: value for key, value in sizes.items() if hasattr(config, key)}
 
 
 def save(folder, network=None, **tokenizer_options):
@@ -90,6 +133,7 @@ def save(folder, network=None, **tokenizer_options):
 def plain_states(network, ids):
     """(layer, token, width) raw block outputs of one row, alone, through the whole model."""
     decoder = network.get_decoder()
+    decoder = getattr(decoder, "model", decoder)
     last = next(getattr(decoder, n) for n in ("layers", "h", "blocks") if hasattr(decoder, n))[-1]
     raw = []
     with last.register_forward_hook(lambda _, __, out: raw.append(out)):

@@ -4,6 +4,7 @@ import copy
 from itertools import chain
 from typing import Any
 
+import transformers
 from torch import nn
 
 from layermix.core.errors import InputError
@@ -11,17 +12,30 @@ from layermix.core.errors import InputError
 
 def find_decoder(model: Any) -> Any:
     """The text model without its head: token ids in, `last_hidden_state` out."""
-    return model.get_decoder()
+    decoder = model.get_decoder()
+    # Some families answer with a model that still has its head.
+    if isinstance(decoder, transformers.GenerationMixin):
+        parts = (
+            part for part in decoder.children() if isinstance(part, transformers.PreTrainedModel)
+        )
+        return next(parts, decoder)
+    return decoder
 
 
 def find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
-    for module in decoder.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return module
-    raise InputError(
-        f"{type(decoder).__name__} has no list of {count} decoder blocks to read. Extract its "
-        "activations yourself and pass them to --data.source as an .npz file."
-    )
+    """For each layer, the block that outputs its state."""
+    lists = (part for part in decoder.modules() if isinstance(part, nn.ModuleList))
+    blocks = next((blocks for blocks in lists if len(blocks) == count), None)
+    if blocks is None:
+        raise InputError(
+            f"{type(decoder).__name__} has no list of {count} decoder blocks to read. Extract its "
+            "activations yourself and pass them to --data.source as an .npz file."
+        )
+    # A block that attends to images is skipped on text, so the state stays that of the one before.
+    found = list(blocks)
+    for layer in sorted(getattr(decoder, "cross_attention_layers", ())):
+        found[layer] = found[layer - 1]
+    return nn.ModuleList(found)
 
 
 def twin(model: Any) -> Any:

@@ -22,6 +22,7 @@ class LLMSettings:
             the plain format.
         max_length: Most tokens in a row; the model's own limit applies if it is lower.
         poolings: What to cache: the last response token, the mean over the response, or both.
+        layers: The layers to cache, as in [8,12,-1], where -1 is the last. The default is all.
         packing: Compute shared prefixes once, where that is exact for the model.
         batch_tokens: Tokens in a forward pass. The default depends on the device.
         device_map: Spread one model over several GPUs, for example with `auto`.
@@ -35,6 +36,7 @@ class LLMSettings:
     template: str | None = None
     max_length: int = 8192
     poolings: tuple[Pooling, ...] = ("last", "mean")
+    layers: tuple[int, ...] = ()
     packing: bool = True
     batch_tokens: int | None = None
     device_map: str | None = None
