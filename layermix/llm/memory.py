@@ -14,14 +14,18 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA has an exception class for it.
+    said = re.search("out of memory|allocate memory", str(error))
+    return bool(said) or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def unless_out_of_memory(compute: Callable[[], T], rows: int) -> T | None:
     """The result, or None if it is worth trying again with fewer rows."""
     try:
         return compute()
     except (RuntimeError, MemoryError) as error:
-        # Only CUDA has an exception class for it.
-        said = re.search("out of memory|allocate memory", str(error))
-        if not (said or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+        if not is_out_of_memory(error):
             raise
         if rows == 1:
             raise InputError(

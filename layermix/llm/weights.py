@@ -3,18 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-from safetensors.torch import load_file
-from transformers.utils.hub import cached_file
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from layermix.core.errors import InputError, causes
 from layermix.core.files import atomically
@@ -26,59 +22,81 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class ModelFiles:
-    """One commit of a model on the hub, or a local folder, whose `commit` is None."""
+    """One commit of a model on the hub, or a local folder, whose `commit` is None.
+
+    Attributes:
+        adapter: The config file of a PEFT adapter, if there is one.
+        base: What holds the model's own config and weights: this, or the model that it adapts.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self.commit, is_folder = name, revision, Path(name).is_dir()
-        self.offline = is_folder or not _hub_answers(name, revision)
-        config = self._fetch("config.json")
-        if config is None:
-            raise InputError(
-                f"{name} has no config.json. Name a model saved by transformers; merge a PEFT "
-                "adapter into its base model first."
-            )
-        self.config, self.commit = config, None if is_folder else config.parent.name
+        self.name, self.commit, self.is_folder = name, revision, Path(name).is_dir()
+        self.offline = self.is_folder or not _hub_answers(name, revision)
+        config, self.adapter = self.fetch("config.json"), None
+        with suppress(errors.GatedRepoError):  # what was downloaded stays usable without a login
+            self.adapter = self.fetch("adapter_config.json")
+        if not (found := config or self.adapter):
+            if self.offline and not self.is_folder:
+                raise InputError(_not_downloaded(name))
+            raise InputError(f"{name} has no config.json. Name a model saved by transformers.")
+        self.folder, self.commit = found.parent, None if self.is_folder else found.parent.name
+        self.base = self
+        # transformers' rule: only a folder can hold both an adapter and its model.
+        if self.adapter and not (config and self.is_folder):
+            stated = json.loads(self.adapter.read_text())
+            if (base := stated.get("base_model_name_or_path")) in (None, "", name):
+                raise InputError(f"Set base_model_name_or_path in {self.adapter} to its model.")
+            self.base = ModelFiles(base, stated.get("revision"))
 
     @property
     def options(self) -> dict[str, Any]:
-        """For transformers' loaders."""
+        """For the loaders of transformers and of the hub."""
         return {"revision": self.commit, "local_files_only": self.offline}
 
-    def weights(self) -> list[Path]:
+    def weights(self, names: tuple[str, ...] = WEIGHT_FILES) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
-        main = next(
-            filter(None, (self._fetch(file, required=False) for file in WEIGHT_FILES)), None
-        )
-        if main is None:
-            raise InputError(
-                f"{self.name} has no weights here: expected one of {', '.join(WEIGHT_FILES)}. If "
-                "it is on the hub, check the connection."
-            )
+        main = self._first(*names)
         if main.suffix != ".json":
             return [main]
-        names = sorted(set(json.loads(main.read_text())["weight_map"].values()))
+        shards = sorted(set(json.loads(main.read_text())["weight_map"].values()))
         with ThreadPoolExecutor() as pool:
-            return [*filter(None, pool.map(self._fetch, names))]
+            return list(pool.map(self._first, shards))
 
     def digest(self, memo: Path) -> str:
         """Of all that decides the model's outputs. `memo` remembers large files' hashes."""
-        files, folder = [self.config, *self.weights()], self.config.parent
-        if self.commit is None:  # transformers also loads an adapter or code that lies there
-            files += sorted([*folder.glob("adapter_*"), *folder.glob("modeling_*.py")])
+        if self.base is not self:
+            first, files = [self.base.digest(memo)], self.weights(ADAPTER_FILES)
+            files.append(self.folder / "adapter_config.json")
+        else:
+            first, files = [], [self.folder / "config.json", *self.weights()]
+            if self.is_folder:  # transformers also loads an adapter or code that lies there
+                files += sorted(
+                    [*self.folder.glob("adapter_*"), *self.folder.glob("modeling_*.py")]
+                )
         with ThreadPoolExecutor() as pool:
             hashes = pool.map(partial(_sha256, memo=memo), files)
-        return xxhash.xxh3_128_hexdigest(" ".join(hashes).encode())
+        return xxhash.xxh3_128_hexdigest(" ".join([*first, *hashes]).encode())
 
-    def _fetch(self, file: str, required: bool = True) -> Path | None:
-        strict = {
-            f"_raise_exceptions_for_{what}": required
-            for what in ("missing_entries", "connection_errors")
-        }
-        path = cached_file(self.name, file, **self.options, **strict)
-        return Path(path) if path else None
+    def fetch(self, file: str) -> Path | None:
+        """The file, downloaded if need be, or None if it cannot be had."""
+        if self.is_folder:
+            return path if (path := Path(self.name, file)).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, file, **self.options))
+        except errors.EntryNotFoundError:
+            return None
+
+    def _first(self, *names: str) -> Path:
+        if found := next(filter(None, map(self.fetch, names)), None):
+            return found
+        raise InputError(
+            f"{self.name} has no weights here: expected {' or '.join(names)}. If it is on the "
+            "hub, check the connection."
+        )
 
 
 def _hub_answers(name: str, revision: str | None) -> bool:
@@ -90,25 +108,6 @@ def _hub_answers(name: str, revision: str | None) -> bool:
     except Exception:  # each HTTP library has its own classes for a failed connection
         return False
     return True
-
-
-def holds_weights(model: Any, files: Sequence[Path]) -> bool:
-    """Whether a loaded model has these files' weights, judged by the first row of every tensor."""
-    live, compared = model.state_dict(), 0
-    for path in files:
-        is_safe = path.suffix == ".safetensors"
-        stored = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
-        for key, theirs in stored.items():
-            ours = live.get(key, live.get(f"{model.base_model_prefix}.{key}"))
-            if ours is None or not ours.ndim or ours.is_meta or not ours.is_floating_point():
-                continue
-            # Either may have been rounded to half precision on the way.
-            a, b = ours[0].cpu().float(), theirs[0].float()
-            if a.shape != b.shape or not torch.allclose(a, b, rtol=2**-8, atol=1e-7):
-                return False
-            compared += 1
-    # An adapter leaves the stored tensors as they were, and adds its own.
-    return compared > 0 and not any("lora_" in key for key in live)
 
 
 def explain_failure(name: str, error: BaseException) -> str:
@@ -127,17 +126,25 @@ def explain_failure(name: str, error: BaseException) -> str:
                 "private model, run `hf auth login`."
             )
     if any(isinstance(cause, errors.LocalEntryNotFoundError) for cause in causes(error)):
-        return (
-            f"{name} has not been downloaded, and the hub cannot be reached. Check the "
-            "connection, or give --llm.name a local folder."
-        )
+        return _not_downloaded(name)
     return f"Cannot load the model {name}: {error}"
 
 
+def _not_downloaded(name: str) -> str:
+    return (
+        f"{name} has not been downloaded, and the hub cannot be reached. Check the connection, or "
+        "give --llm.name a local folder."
+    )
+
+
 def _sha256(path: Path, memo: Path) -> str:
+    # The hub's cache names a large file by its SHA-256. After a Xet download, that name is itself
+    # a link to a file with another kind of name, so links are followed one at a time.
+    while path.is_symlink():
+        path = path.parent / path.readlink()
+        if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
+            return path.name
     path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name  # the hub's cache names a large file by its SHA-256
     # The change time moves on every write, even one that keeps the modification time.
     stat = path.stat()
     state = f"{path} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
