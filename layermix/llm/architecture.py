@@ -38,6 +38,13 @@ def find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
     return nn.ModuleList(found)
 
 
+def rescaled_after(config: Any) -> float:
+    """The length past which LongRoPE rescales every position of a whole batch."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_long = rope.get("rope_type") == "longrope"
+    return rope["original_max_position_embeddings"] if is_long else float("inf")
+
+
 def twin(model: Any) -> Any:
     """The same weights in modules of their own, whose hooks and settings no one else sees."""
     return copy.deepcopy(model, {id(t): t for t in chain(model.parameters(), model.buffers())})

@@ -2,7 +2,8 @@
 
 A canary holds, for each layer, a few fixed projections of the states of a few fixed rows.
 Projections keep distances, and they are linear, so the difference between two neighbouring layers'
-values is what that block added. Stored canaries depend on every constant up to `compute`.
+values is what that block added. Stored canaries depend on the rows, their
+cut and the projections, so those must never change.
 """
 
 from collections.abc import Sequence
@@ -36,12 +37,20 @@ def encode(tokenizer: Any) -> list[list[int]]:
 
 
 @torch.inference_mode()
+def block_outputs(
+    extractor: Extractor, ids: list[list[int]], layers: Sequence[int]
+) -> torch.Tensor:
+    """(layer, row, token, width) states of rows of one length, from a plain pass."""
+    states: dict[int, torch.Tensor] = {}
+    with extractor.watching(layers, states.__setitem__):
+        extractor.decoder(input_ids=torch.tensor(ids, device=extractor.device), use_cache=False)
+    return torch.stack([states[layer] for layer in layers])
+
+
 def compute(extractor: Extractor, ids: list[list[int]]) -> list[float]:
     """(layer × projection,) values, or none if the states are not finite."""
-    states: dict[int, torch.Tensor] = {}
-    with extractor.watching(range(len(extractor.blocks)), states.__setitem__):
-        extractor.decoder(input_ids=torch.tensor(ids, device=extractor.device), use_cache=False)
-    read = torch.stack([states[n][:, SKIPPED:].flatten() for n in sorted(states)]).float().cpu()
+    states = block_outputs(extractor, ids, range(len(extractor.blocks)))
+    read = states[:, :, SKIPPED:].flatten(1).float().cpu()
     # numpy promises that RandomState's stream never changes.
     signs = np.random.RandomState(0).randint(2, size=(read.shape[1], PROJECTIONS), dtype=np.int8)
     values = read @ torch.from_numpy(2 * signs - 1).float()

@@ -1,29 +1,33 @@
-"""Answering prompts in batches, and pooling the states of that same generation."""
+"""Answering prompts, and pooling the states of that same generation.
 
-from collections import defaultdict
-from collections.abc import Sequence
+The loop is our own, so a model's `generation_config.json` decides nothing but its end tokens.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
+from layermix.core.errors import InputError, NotApplicable
 from layermix.core.sites import Site
+from layermix.llm.architecture import rescaled_after
+from layermix.llm.canary import block_outputs
+from layermix.llm.decoding import Batch, PlainBatch, RollingBatch
+from layermix.llm.drafts import Draft, Generated, Spelling
 from layermix.llm.memory import unless_out_of_memory
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings
 from layermix.llm.tokens import Tokens
 
-
-class Generated(NamedTuple):
-    """One answer. `tokens` ends with its last token that is not blank."""
-
-    text: str
-    tokens: Tokens
-    hidden: Tensor | None
-    """(site, width), if sites were asked for and the answer is not empty."""
+# Of (token, width) states: the one before the answer, and then the answer's.
+POOLS: dict[str, Callable[[Tensor], Tensor]] = {
+    "prompt": lambda states: states[0],
+    "last": lambda states: states[-1],
+    "mean": lambda states: states[1:].float().mean(0).to(states.dtype),
+    "max": lambda states: states[1:].amax(0),
+}
 
 
 def plan_prompts(prompts: Sequence[np.ndarray], batch_size: int) -> list[list[int]]:
@@ -33,91 +37,142 @@ def plan_prompts(prompts: Sequence[np.ndarray], batch_size: int) -> list[list[in
 
 
 class Generator:
-    """Generates with `transformers`' own loop, and reads the states at `sites` as they pass."""
+    """Answers prompts, and reads the states at `sites` as they pass. Threads can share one.
+
+    It holds the model's lock for one step at a time.
+    """
 
     def __init__(
         self, model: LanguageModel, settings: GenerationSettings, sites: Sequence[Site] = ()
     ) -> None:
+        if odd := [site for site in sites if site.signal != "output" or site.pooling not in POOLS]:
+            raise NotApplicable(f"Generation does not read {odd[0]}. Score its answers afterwards.")
         self.model, self.settings, self.sites = model, settings, sites
-        self.tokenizer = model.encoder.tokenizer
-        self._text = cache(self._decode)
+        self._layers = sorted({site.layer for site in sites})
 
     def __call__(self, prompts: Sequence[np.ndarray], seed: int | None = None) -> list[Generated]:
-        """Answer one batch of prompts' ids. A `seed` leaves the global random state as it was."""
-        with torch.random.fork_rng(range(torch.cuda.device_count()), enabled=seed is not None):
-            if seed is not None:
-                torch.manual_seed(seed)
-            return self._answer(prompts)
+        """Answer prompts' ids, `batch_size` at a time. More than that keep the batch full."""
+        drafts, done = self._drafts(prompts, seed), {}
+        for draft in self._write(drafts):
+            if draft.finished:
+                done[draft] = self._result(draft)
+        return [done[draft] for draft in drafts]
 
-    def _answer(self, prompts: Sequence[np.ndarray]) -> list[Generated]:
-        answers = unless_out_of_memory(partial(self._generate, prompts), len(prompts))
-        half = len(prompts) // 2
-        return answers or self._answer(prompts[:half]) + self._answer(prompts[half:])
+    def stream(self, prompt: np.ndarray, seed: int | None = None) -> Iterator[str]:
+        """The text that a call would give, in pieces as it is written."""
+        sent = 0
+        for draft in self._write(self._drafts([prompt], seed)):
+            if piece := draft.text[sent:]:
+                sent += len(piece)
+                yield piece
+
+    def _drafts(self, prompts: Sequence[np.ndarray], seed: int | None) -> list[Draft]:
+        network, tokenizer = self.model.extractor.model, self.model.encoder.tokenizer
+        if not self.model.has_head:
+            raise InputError(f"{self.model.name} has no output head. Name a model saved with one.")
+        stated = network.generation_config.eos_token_id, tokenizer.eos_token_id
+        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        plainly = partial(decode, skip_special_tokens=True)
+        spelling = Spelling(
+            {int(end) for end in np.hstack(stated) if end is not None},
+            plainly,
+            cache(lambda token: (plainly([token]), decode([token]))),
+        )
+        random = torch.Generator()
+        random.manual_seed(random.seed() if seed is None else seed)
+        draws = torch.rand(len(prompts), self.settings.max_new_tokens + 1, generator=random)
+        return [Draft(p, spelling, self.settings, d) for p, d in zip(prompts, draws, strict=True)]
+
+    def _write(self, drafts: Sequence[Draft]) -> Iterator[Draft]:
+        """Yield each draft whenever it has taken a token. A lack of memory halves the batch."""
+        extractor, size = self.model.extractor, self.settings.batch_size
+        limit = rescaled_after(extractor.config)
+        while unfinished := [draft for draft in drafts if not draft.finished]:
+            # LongRoPE rescales a whole batch once one row passes its limit. So a row that gets
+            # there leaves, and is read again from its start among the other long rows.
+            short = [draft for draft in unfinished if len(draft.ids) <= limit]
+            waiting = sorted(short or unfinished, key=lambda draft: -len(draft.ids))
+            batch: Batch = PlainBatch(extractor)
+            if short and extractor.packing and len(waiting[-1].ids) > 1:
+                batch = RollingBatch(extractor, _ids(waiting))
+            active: list[Draft] = []
+            while active or waiting:
+                room = min(size - len(active), len(waiting))
+                count = room and batch.takes(_ids(waiting[:room]), room)
+                active, waiting = active + waiting[:count], waiting[count:]
+                if not unless_out_of_memory(partial(self._step, batch, active, count), len(active)):
+                    size = len(active) // 2
+                    break
+                yield from active
+                stays = [not d.finished and (not short or len(d.ids) <= limit) for d in active]
+                if not all(stays):
+                    order = _filling_gaps(stays)
+                    with torch.inference_mode():
+                        batch.keep(order)
+                    active = [active[row] for row in order]
 
     @torch.inference_mode()
-    def _generate(self, prompts: Sequence[np.ndarray]) -> list[Generated]:
-        extractor, settings = self.model.extractor, self.settings
-        stated = extractor.model.generation_config.eos_token_id, self.tokenizer.eos_token_id
-        ends = sorted({int(end) for end in np.hstack(stated) if end is not None})
-        width = max(map(len, prompts))
-        ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
-        mask = np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts])
-        steps: dict[int, list[Tensor]] = defaultdict(list)
+    def _step(self, batch: Batch, drafts: Sequence[Draft], joining: int) -> bool:
+        """Give each draft its next token. The last `joining` are new to the batch."""
+        extractor, states = self.model.extractor, {}
 
-        def keep(layer: int, hidden: Tensor) -> None:
-            steps[layer].append(hidden[:, -1].clone())
+        def see(layer: int, hidden: Tensor) -> None:
+            states[layer] = hidden[:, -1].clone()
 
-        def breaks_line(ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            answers = ("".join(map(self._text, row)) for row in ids[:, width:].tolist())
-            return torch.tensor(["\n" in text.lstrip() for text in answers], device=ids.device)
+        if joining:
+            with extractor.lock, extractor.fast_products():
+                batch.add(_ids(drafts[-joining:]))
+        with extractor.watching(self._layers, see), extractor.fast_products():
+            logits = batch.step([draft.ids[-1] for draft in drafts])
+        tokens = _choose(logits, drafts, self.settings)
+        if states:
+            read = torch.stack([states[layer] for layer in self._layers], dim=1)
+            for draft, own in zip(drafts, read, strict=True):
+                draft.states.append(own)
+        for draft, token in zip(drafts, tokens, strict=True):
+            draft.write(token)
+        return True
 
-        sampling = {"temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}
-        with extractor.watching({site.layer for site in self.sites}, keep):
-            output = extractor.model.generate(
-                input_ids=torch.from_numpy(ids).long().to(extractor.device),
-                attention_mask=torch.from_numpy(mask).long().to(extractor.device),
-                # A token's state exists only once the model has read it, which takes one step more.
-                max_new_tokens=settings.max_new_tokens + bool(self.sites),
-                max_length=None,
-                do_sample=settings.temperature > 0,
-                num_beams=1,
-                num_return_sequences=1,
-                use_cache=True,
-                eos_token_id=ends or None,
-                pad_token_id=ends[0] if ends else 0,
-                return_dict_in_generate=False,
-                stopping_criteria=transformers.StoppingCriteriaList(
-                    [breaks_line] if settings.single_line else []
-                ),
-                **(sampling if settings.temperature else {}),
-            )
-        # Step 0 read the prompt, and step t the answer's token t - 1.
-        states = {layer: torch.stack(seen, dim=1)[:, 1:] for layer, seen in steps.items()}
-        answers = []
-        for row, new in enumerate(output[:, width : width + settings.max_new_tokens].tolist()):
-            new, hidden = new[: self._length(new, ends)], None
-            if new and self.sites:
-                spans = [(states[s.layer][row, : len(new)], s.pooling) for s in self.sites]
-                hidden = torch.stack(
-                    [s[-1] if how == "last" else s.float().mean(0).to(s.dtype) for s, how in spans]
-                )
-            tokens = Tokens(np.array([*prompts[row], *new], np.int32), len(prompts[row]))
-            answers.append(Generated(self._decode(new).strip(), tokens, hidden))
-        return answers
+    @torch.inference_mode()
+    def _result(self, draft: Draft) -> Generated:
+        assert draft.finished
+        tokens, hidden = Tokens(np.array(draft.ids[: draft.end], np.int32), draft.start), None
+        if self.sites and draft.end > draft.start:
+            extractor = self.model.extractor
+            if draft.given <= rescaled_after(extractor.config) < draft.end:  # all its states moved
+                again = block_outputs(extractor, [draft.ids[: draft.end]], self._layers)
+                states = again[:, 0, draft.start - 1 :]
+            else:
+                read = draft.states[draft.start - draft.given : draft.end - draft.given + 1]
+                states = torch.stack(read, dim=1)
+            by_layer = dict(zip(self._layers, states, strict=True))
+            hidden = torch.stack([POOLS[s.pooling](by_layer[s.layer]) for s in self.sites])
+        draft.states.clear()
+        return Generated(draft.text, tokens, hidden, draft.finished)
 
-    def _length(self, new: list[int], ends: list[int]) -> int:
-        """Tokens before the end of the answer, less trailing blanks: responses are stripped."""
-        length = 0
-        for index, token in enumerate(new):
-            text = self._text(token)
-            line = text if length else text.lstrip()
-            if token in ends or (self.settings.single_line and "\n" in line):
-                break
-            if text.strip():
-                length = index + 1
-        return length
 
-    def _decode(self, ids: int | list[int]) -> str:
-        return self.tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+def _ids(drafts: Sequence[Draft]) -> list[np.ndarray]:
+    return [np.array(draft.ids) for draft in drafts]
+
+
+def _filling_gaps(stays: Sequence[bool]) -> list[int]:
+    """The rows that stay, in the order that moves fewest: the last ones fill the gaps."""
+    spare = [row for row in range(sum(stays), len(stays)) if stays[row]]
+    return [row if stays[row] else spare.pop() for row in range(sum(stays))]
+
+
+def _choose(logits: Tensor, drafts: Sequence[Draft], settings: GenerationSettings) -> list[int]:
+    """Each row's likeliest token, or the one on which its own draw falls."""
+    top, tokens = logits.max(dim=1, keepdim=True)
+    if not top.isfinite().all():
+        raise InputError("The model's logits are not finite. Use --llm.dtype bfloat16 or float32.")
+    if not settings.temperature:
+        return tokens[:, 0].tolist()
+    chances, order = ((logits.float() - top) / settings.temperature).softmax(dim=1), None
+    if settings.top_p < 1:
+        chances, order = chances.sort(dim=1, descending=True)
+        chances = chances * (chances.cumsum(dim=1) - chances < settings.top_p)
+    bounds = chances.cumsum(dim=1)
+    draws = torch.stack([draft.draw for draft in drafts]).to(bounds.device)
+    tokens = torch.searchsorted(bounds, (1 - draws[:, None]) * bounds[:, -1:])
+    return (tokens if order is None else order.gather(1, tokens))[:, 0].tolist()
