@@ -1,17 +1,14 @@
 """Activations made elsewhere, from .npz or .safetensors."""
 
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
-import torch
 import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
 
 from layermix.core.errors import InputError
-from layermix.numerics.kernels import raw_bytes
 from layermix.sources.tables import Table
 
 SUFFIXES = (".npz", ".safetensors")
@@ -21,16 +18,29 @@ def holds_arrays(source: str | Path) -> bool:
     return Path(source).suffix.lower() in SUFFIXES
 
 
-def row_digests(hidden: Tensor | np.ndarray) -> list[bytes]:
+def row_floats(hidden: Any) -> np.ndarray:
+    """(row, feature) in float32, from an array or a tensor."""
+    values = hidden if isinstance(hidden, np.ndarray) else hidden.float().numpy()
+    return np.ascontiguousarray(values, dtype=np.float32).reshape(len(values), -1)
+
+
+def row_digests(hidden: Any) -> list[bytes]:
     """Equal for identical rows."""
-    rows = torch.as_tensor(hidden).contiguous().reshape(len(hidden), -1)
-    return [xxhash.xxh3_128_digest(raw_bytes(row)) for row in rows]
+    rows = (row_floats(hidden[row : row + 1]) for row in range(len(hidden)))
+    return [xxhash.xxh3_128_digest(row.data) for row in rows]
 
 
-def read_arrays(path: Path) -> tuple[Tensor | np.ndarray, Table]:
-    """`hidden`, and a table of the arrays that hold one value a row."""
+def read_arrays(source: str | Path) -> tuple[Any, Table]:
+    """`hidden`, as an array or a tensor, and a table of the arrays that hold one value a row."""
+    path = Path(source).expanduser()
+    arrays: dict[str, Any]
     try:
-        arrays = dict(np.load(path)) if path.suffix.lower() == ".npz" else load_file(path)
+        if path.suffix.lower() == ".npz":
+            arrays = dict(np.load(path))
+        else:
+            from safetensors.torch import load_file  # numpy has no bfloat16
+
+            arrays = load_file(path)
     except (OSError, ValueError, TypeError, EOFError, BadZipFile, SafetensorError) as error:
         raise InputError(
             f"Cannot read {path} ({error}). Save plain arrays with numpy.savez or safetensors."
@@ -43,6 +53,8 @@ def read_arrays(path: Path) -> tuple[Tensor | np.ndarray, Table]:
     hidden = arrays.pop("hidden")
     if isinstance(hidden, np.ndarray) and hidden.dtype.kind != "f":
         raise InputError(f"{path}: `hidden` must hold floats, but it is {hidden.dtype}.")
+    if 0 in hidden.shape:
+        raise InputError(f"{path}: `hidden` is empty, with shape {tuple(hidden.shape)}.")
     rows = len(hidden)
     for name in arrays.keys() & {"labels", "groups"}:
         if arrays[name].shape not in ((rows,), (rows, 1)):

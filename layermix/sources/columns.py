@@ -1,19 +1,28 @@
-"""Finding the text, label and group columns of a table."""
+"""Finding the columns of a table, and reading its text."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from layermix.core.errors import InputError
 from layermix.core.rows import Prompt, Row, clean
-from layermix.sources.conversations import from_messages, read_messages
+from layermix.sources.cells import plain, unpack
+from layermix.sources.contexts import as_context
+from layermix.sources.conversations import answered_chat, as_prompt, is_chat
 from layermix.sources.labels import FACTUAL, HALLUCINATED, LABEL_NAMES
+from layermix.sources.settings import TextColumns
 from layermix.sources.tables import Table, canonical
 
 MAX_CHARACTERS = 1_000_000
 ANSWERS = ("response", "answer", "completion", "output", "reply")
+PASSAGES = ("context", "contexts", "passage", "passages", "document", "documents", "docs", "chunks")
 USUAL_NAMES: dict[str, Collection[str]] = {
     "prompt": ("prompt", "question", "query", "instruction", "input"),
+    "context": (
+        "context",
+        "contexts",
+        *(f"{how}_{what}" for how in ("retrieved", "retrieval") for what in PASSAGES),
+    ),
     "response": (
         *ANSWERS,
         *(f"{who}_{what}" for who in ("model", "llm", "generated") for what in ANSWERS),
@@ -41,64 +50,62 @@ USUAL_NAMES: dict[str, Collection[str]] = {
     ],
     "text": ("text", "statement", "claim", "sentence"),
     "label": LABEL_NAMES,
+    "spans": ("hallucinated_spans", "hallucination_spans", "span_labels", "hard_labels"),
     "group": ("group", "group_id"),
+    "split": ("split",),
+}
+# These count only where no column has a usual name.
+OTHER_NAMES: dict[str, Collection[str]] = {
+    "prompt": ("user_input", "model_input", "dialogue_history"),
+    "context": (*PASSAGES, "knowledge", "evidence", "article", "source_text", "source_documents"),
+    "response": ("actual_output", "model_output_text", "summary"),
+    "label": ("verdict",),
+    "spans": ("spans",),
 }
 
 
-@dataclass(frozen=True)
-class TextColumns:
-    """Where a table's text is. Columns with usual names are found without these.
-
-    Args:
-        text_column: A single text that is all response, used as typed.
-        prompt_column: The question or context.
-        response_column: The answer to judge.
-        messages_column: Chat messages that end with the answer to judge.
-        right_column: The right answer, where one line holds a pair.
-        wrong_column: The hallucinated answer of that pair.
-    """
-
-    text_column: str | None = None
-    prompt_column: str | None = None
-    response_column: str | None = None
-    messages_column: str | None = None
-    right_column: str | None = None
-    wrong_column: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.text_column and (self.prompt_column or self.response_column):
-            raise InputError(
-                "--data.text_column is the whole text, so it cannot go with --data.prompt_column "
-                "or --data.response_column. Drop one."
-            )
-
-    def header_names(self) -> set[str]:
-        """Names by which a header row is known."""
-        named = {value for key, value in vars(self).items() if key.endswith("_column") and value}
-        return named.union(*USUAL_NAMES.values())
-
-
 class Texts(NamedTuple):
-    """A table's text, and the columns that it came from. A single text has an empty prompt."""
+    """A table's text, and the column of each role. A single text has an empty prompt."""
 
     rows: list[Row]
     columns: dict[str, str]
 
 
-def find_column(table: Table, role: str, named: str | None) -> str | None:
-    """The column that the user named, else the one with a usual name for `role`, else None."""
+def find_column(
+    table: Table, role: str, named: str | None, taken: Collection[str] = ()
+) -> str | None:
+    """The column that the user named, else the one with a usual name that is not `taken`."""
     if named in table.columns:
         return named
-    wanted = [canonical(named)] if named else USUAL_NAMES[role]
-    found = [column for column in table.columns if canonical(column) in wanted]
+    if named:
+        found = [column for column in table.columns if canonical(column) == canonical(named)]
+        if not found:
+            raise missing_column(table, f"column {named!r}", f"--data.{role}_column")
+    else:
+        free = [c for c in table.columns if canonical(c) not in map(canonical, taken)]
+        usual, other = (
+            [column for column in free if canonical(column) in names.get(role, ())]
+            for names in (USUAL_NAMES, OTHER_NAMES)
+        )
+        if role == "context":  # evaluation tools export every field, filled or not
+            usual, other = _filled(table, usual), _filled(table, other) or (usual + other)[:1]
+        found = usual or other
     if len(found) > 1:
         raise InputError(
             f"{table.name} has several columns that could be the {role}: "
             f"{', '.join(map(repr, found))}. Choose one with --data.{role}_column."
         )
-    if named and not found:
-        raise missing_column(table, f"column {named!r}", f"--data.{role}_column")
     return found[0] if found else None
+
+
+def _filled(table: Table, columns: list[str]) -> list[str]:
+    return [column for column in columns if any(map(unpack, table.columns[column]))]
+
+
+def find_role(table: Table, role: str, named: TextColumns) -> str | None:
+    """As `find_column`. A column that is ignored, or named for another role, is not found."""
+    taken = [*named.named_columns, *named.ignored]
+    return find_column(table, role, getattr(named, f"{role}_column"), taken)
 
 
 def missing_column(table: Table, what: str, flags: str) -> InputError:
@@ -108,82 +115,87 @@ def missing_column(table: Table, what: str, flags: str) -> InputError:
     )
 
 
-def describe_columns(columns: dict[str, str]) -> str:
-    return ", ".join(f"{role} = {name!r}" for role, name in columns.items())
+def describe_columns(used: dict[str, str], unused: Iterable[str] = ()) -> str:
+    roles = ", ".join(f"{role} = {name!r}" for role, name in used.items())
+    others = ", ".join(map(repr, unused))
+    return f"{roles}. Not used: {others}" if others else roles
 
 
 def read_texts(table: Table, named: TextColumns) -> Texts:
-    """Each row's stripped prompt and response."""
-    prompt = response = None
-    if not named.text_column:
-        prompt = find_column(table, "prompt", named.prompt_column)
-        response = find_column(table, "response", named.response_column)
-    messages = None if named.text_column else find_column(table, "messages", named.messages_column)
-    if messages and (named.messages_column or not response):
-        return _read_conversations(table, messages)
-    prompt = prompt or messages
-    response = response or find_column(table, "text", named.text_column)
+    """Each row's prompt, context and response. A response is kept as given, even if empty."""
+    columns = _text_columns(table, named)
+    if "messages" in columns:
+        cells = table.columns[columns["messages"]]
+        rows = [answered_chat(cell, table.where(n)) for n, cell in enumerate(cells)]
+    else:
+        responses = exact_cells(table, columns.get("response") or columns["text"])
+        prompts = prompt_cells(table, columns["prompt"]) if "prompt" in columns else None
+        rows = list(map(Row, prompts or [""] * len(table), responses))
+    if "context" in columns:
+        contexts = context_cells(table, columns["context"])
+        rows = [replace(row, context=text) for row, text in zip(rows, contexts, strict=True)]
+    for index, row in enumerate(rows):
+        if (length := max(map(len, (row.question, row.context, row.response)))) > MAX_CHARACTERS:
+            raise InputError(
+                f"{table.where(index)}: a text of {length:,} characters, where the limit is "
+                f"{MAX_CHARACTERS:,}. Shorten it or remove the row."
+            )
+    return Texts(rows, columns)
+
+
+def _text_columns(table: Table, named: TextColumns) -> dict[str, str]:
+    roles = ["prompt", "context", "response", "messages"]
+    if named.text_column:
+        roles = ["context"] if named.context_column else []
+    found = {role: column for role in roles if (column := find_role(table, role, named))}
+    if messages := found.pop("messages", None):
+        if named.messages_column or "response" not in found:
+            return {"messages": messages} | {r: found[r] for r in found.keys() & {"context"}}
+        found.setdefault("prompt", messages)
+    response = found.pop("response", None) or find_role(table, "text", named)
     if response is None:
         raise missing_column(
             table, "column of responses", "--data.response_column or --data.text_column"
         )
-    responses = text_cells(table, response)
-    if "" in responses:
-        raise InputError(
-            f"{table.where(responses.index(''))}: {response!r} is empty. "
-            "Fill it in or remove the row."
-        )
-    if prompt is None or prompt == response:
-        return Texts([Row("", text) for text in responses], {"text": response})
-    return Texts(
-        list(map(Row, prompt_cells(table, prompt), responses)),
-        {"prompt": prompt, "response": response},
-    )
-
-
-def _read_conversations(table: Table, column: str) -> Texts:
-    texts = Texts([], {"messages": column})
-    for row, cell in enumerate(table.columns[column]):
-        messages = read_messages(cell, where := table.where(row))
-        if not messages or messages[-1].role != "assistant" or not messages[-1].content:
-            raise InputError(
-                f"{where}: the messages must end with the assistant's answer, not empty."
-            )
-        response = _bounded(messages.pop().content, table, row)
-        texts.rows.append(Row(from_messages(messages), response))
-    return texts
+    return found | {"response" if found else "text": response}
 
 
 def prompt_cells(table: Table, column: str) -> Sequence[Prompt]:
-    """As `text_cells`, but a column of chat messages is allowed."""
-    cells = table.columns[column]
-    if canonical(column) in USUAL_NAMES["messages"] or any(isinstance(c, list) for c in cells):
-        chats = [isinstance(c, list) or str(c).lstrip().startswith("[{") for c in cells]
-        if all(chats):
-            return [from_messages(read_messages(c, table.where(n))) for n, c in enumerate(cells)]
-    return text_cells(table, column)
+    """As `text_cells`, but a cell of chat messages is allowed."""
+
+    def prompt(row: int, cell: Any) -> Prompt:
+        if isinstance(cell, list) or is_chat(unpack(cell)):
+            return as_prompt(unpack(cell), table.where(row))
+        return clean(_text(table, column, row))
+
+    return [prompt(row, cell) for row, cell in enumerate(table.columns[column])]
+
+
+def context_cells(table: Table, column: str) -> list[str]:
+    """A column of texts, passages or records, as clean text."""
+    contexts = []
+    for row, cell in enumerate(table.columns[column]):
+        try:
+            contexts.append(as_context(cell))
+        except InputError as error:
+            raise InputError(f"{table.where(row)}, column {column!r}: {error}") from None
+    return contexts
 
 
 def text_cells(table: Table, column: str) -> list[str]:
     """A column as clean text. A missing cell is ""."""
-
-    def text(row: int, cell: Any) -> str:
-        if isinstance(cell, list | dict | bytes):
-            raise InputError(
-                f"{table.where(row)}: {column!r} holds a {type(cell).__name__}, not text. "
-                "Give each row one string."
-            )
-        if cell is None or cell != cell:  # NaN is how pandas exports a missing cell
-            return ""
-        return _bounded(clean(str(cell)), table, row)
-
-    return [text(row, cell) for row, cell in enumerate(table.columns[column])]
+    return list(map(clean, exact_cells(table, column)))
 
 
-def _bounded(text: str, table: Table, row: int) -> str:
-    if len(text) > MAX_CHARACTERS:
+def exact_cells(table: Table, column: str) -> list[str]:
+    return [_text(table, column, row) for row in range(len(table.columns[column]))]
+
+
+def _text(table: Table, column: str, row: int) -> str:
+    cell = plain(table.columns[column][row])
+    if isinstance(cell, list | dict | bytes):
         raise InputError(
-            f"{table.where(row)}: a text of {len(text):,} characters, where the limit is "
-            f"{MAX_CHARACTERS:,}. Shorten it or remove the row."
+            f"{table.where(row)}: {column!r} holds a {type(cell).__name__}, not text. "
+            "Give each row one string."
         )
-    return text
+    return "" if cell is None else str(cell)

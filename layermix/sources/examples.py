@@ -1,76 +1,36 @@
 """Labelled rows, from whatever `--data.source` names."""
 
 import logging
-import re
 import textwrap
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from torch import Tensor
+import xxhash
 
 from layermix.core.errors import InputError
 from layermix.core.rows import Row, number
-from layermix.sources import tables
 from layermix.sources.arrays import holds_arrays, read_arrays, row_digests
+from layermix.sources.checks import check_contradictions, require_no_other_text
 from layermix.sources.columns import (
-    TextColumns,
+    USUAL_NAMES,
     describe_columns,
-    find_column,
+    find_role,
     missing_column,
     read_texts,
     text_cells,
 )
-from layermix.sources.hub import HUB_ID, read_hub
-from layermix.sources.labels import read_labels
-from layermix.sources.named import QUESTION_TEMPLATE, RECIPES, bundled_facts, recognise
-from layermix.sources.pairs import split_pairs
-from layermix.sources.reading import read_table
-from layermix.sources.tables import Table
+from layermix.sources.groups import contents, join, merge_named, near_duplicates, topic_links
+from layermix.sources.labels import LEFT_OUT, read_labels
+from layermix.sources.loading import load_table, one_response_a_row
+from layermix.sources.named import QUESTION_TEMPLATE
+from layermix.sources.settings import DataSettings
+from layermix.sources.spans import are_predicted, read_spans
+from layermix.sources.splits import read_splits
+from layermix.sources.tables import Table, canonical
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class DataSettings(TextColumns):
-    """The labelled rows.
-
-    Args:
-        source: `facts` (bundled), `truthfulqa`, `halueval_dialogue`, `faithdial`, a hub dataset,
-            a CSV, TSV, JSON, JSONL, Parquet or XLSX file, or activations as .npz or .safetensors.
-        limit: Use only the first N groups.
-        label_column: The column of labels.
-        hallucinated_label: The label value that means hallucinated.
-        group_column: Rows with the same value here stay in one fold. The default is the prompt.
-        subset: The config name of a hub dataset.
-        split: The split of a hub dataset.
-        begin_tags: FaithDial only: keep turns whose original reply has one of these BEGIN tags.
-    """
-
-    source: str = "facts"
-    limit: int | None = None
-    label_column: str | None = None
-    hallucinated_label: str | bool | int | float | None = None
-    group_column: str | None = None
-    subset: str | None = None
-    split: str | None = None
-    begin_tags: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.limit is not None and self.limit < 1:
-            raise InputError("--data.limit must be at least 1.")
-
-    @property
-    def title(self) -> str:
-        return Path(self.source).stem
-
-    def header_names(self) -> set[str]:
-        return super().header_names().union(*(recipe.columns for recipe in RECIPES.values()))
 
 
 @dataclass(frozen=True)
@@ -84,7 +44,20 @@ class Examples:
     rows: list[Row] = field(default_factory=list)
     template: str = "{prompt}"
     """Wraps each prompt in the plain format."""
-    hidden: Tensor | np.ndarray | None = None
+    hidden: Any = None
+    """(row, layer, width) as an array or a tensor, or None."""
+    numbers: np.ndarray = field(default_factory=lambda: np.arange(0))
+    """(row,) each one's index among the source's responses, counting those that were left out."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """How many rows of the source are not here, by reason."""
+    splits: np.ndarray | None = None
+    """(row,) "train", "validation" or "test"."""
+    one_prompt: bool = False
+    """Whether all rows of the source have the same prompt and context."""
+
+    def __post_init__(self) -> None:
+        if not len(self.numbers):
+            object.__setattr__(self, "numbers", np.arange(len(self)))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -93,14 +66,34 @@ class Examples:
     def responses(self) -> list[str]:
         return [row.answer for row in self.rows]
 
+    @property
+    def crossing_groups(self) -> int:
+        """How many groups have rows in more than one split."""
+        if self.splits is None:
+            return 0
+        pairs = set(zip(self.groups, self.splits, strict=True))
+        return int((np.bincount(number([group for group, _ in pairs])) > 1).sum())
+
     def identities(self) -> Sequence[Hashable]:
-        """Equal for identical rows."""
+        """Equal for rows that a model reads alike."""
         if self.hidden is not None:
             return row_digests(self.hidden)
-        return self.rows
+        return [(row.prompt, row.context, row.answer) for row in self.rows]
 
-    def first_groups(self, count: int) -> "Examples":
-        rows = np.flatnonzero(number(self.groups) < count)
+    def fingerprints(self) -> np.ndarray:
+        """(row,) a 64-bit hash of the question and context, else of the text or the activations."""
+        if self.hidden is not None:
+            keys = row_digests(self.hidden)
+        else:
+            keys = [
+                "\0".join(text[:2] if any(text[:2]) and not self.one_prompt else text).encode()
+                for text in contents(self.rows)
+            ]
+        return np.array([xxhash.xxh3_64_intdigest(key) for key in keys], dtype=np.uint64)
+
+    def take(self, row_indices: Sequence[int] | np.ndarray) -> "Examples":
+        """These rows, given by index or as a mask."""
+        rows = np.arange(len(self))[row_indices if len(row_indices) else slice(0)]
 
         def take(cells: list[Any]) -> list[Any]:
             return [cells[row] for row in rows] if cells else []
@@ -112,108 +105,199 @@ class Examples:
             extras={name: take(cells) for name, cells in self.extras.items()},
             rows=take(self.rows),
             hidden=None if self.hidden is None else self.hidden[rows],
+            numbers=self.numbers[rows],
+            splits=None if self.splits is None else self.splits[rows],
         )
+
+    def first_groups(self, count: int) -> "Examples":
+        return self.take(number(self.groups) < count)
+
+
+def shared_groups(a: Examples, b: Examples) -> np.ndarray:
+    """(row of a,) whether `b` has its question, its context or all but the same row."""
+    links: list[Any] = []
+    if a.rows and b.rows:
+        texts = contents(a.rows + b.rows)
+        links = [texts, *topic_links(texts)]
+    elif a.hidden is not None and b.hidden is not None and a.hidden.shape[1:] == b.hidden.shape[1:]:
+        links = [near_duplicates(a.hidden, b.hidden).tolist()]
+    shared = np.zeros(len(a), dtype=bool)
+    for link in links:
+        theirs = set(link[len(a) :]) - {None}
+        shared |= [key in theirs for key in link[: len(a)]]
+    return shared
 
 
 def load_examples(settings: DataSettings) -> Examples:
     """Read and check the rows. Every fault of the data is raised here, before any slow work."""
-    examples = _from_arrays(settings) if holds_arrays(settings.source) else _from_table(settings)
+    settings.check()
+    examples = _from_arrays(settings) if holds_arrays(settings.name) else _from_table(settings)
     if settings.limit:
         examples = examples.first_groups(settings.limit)
     log.info(
         "%s: %d rows in %d groups, %d hallucinated",
-        settings.source,
+        settings.name,
         len(examples),
         len(set(examples.groups)),
         examples.labels.sum(),
     )
+    for reason, count in examples.left_out.items():
+        log.warning("Left out %d %s: %s", count, "row" if count == 1 else "rows", reason)
+    if crossing := examples.crossing_groups:
+        log.warning("%d groups have rows in more than one split, which flatters.", crossing)
     return examples
 
 
-def load_table(settings: DataSettings) -> Table:
-    """The source as it stands."""
-    source, path = settings.source, Path(settings.source).expanduser()
-    is_file = path.is_file() or path.suffix.lower() in tables.SUFFIXES
-    on_hub = source in RECIPES or (not is_file and re.fullmatch(HUB_ID, source))
-    if (settings.subset or settings.split) and not on_hub:
-        raise InputError("--data.subset and --data.split apply to hub datasets only. Drop them.")
-    if source in RECIPES:
-        name, subset, split = RECIPES[source].hub
-        table = read_hub(name, settings.subset or subset, settings.split or split)
-    elif source == "facts":
-        table = bundled_facts()
-    elif is_file:
-        table = read_table(path, settings.header_names())
-    elif on_hub and not path.is_dir():
-        table = read_hub(source, settings.subset, settings.split)
-    else:
-        raise InputError(
-            f"--data.source {source} is not a file, a hub id (owner/name) or one of "
-            f"facts, {', '.join(RECIPES)}."
-        )
-    return table
-
-
-def one_response_a_row(table: Table, settings: DataSettings) -> tuple[Table, str]:
-    """Expand the paper's datasets and paired lines. Also returns the prompt template."""
-    # A user who names a raw column as the response wants the table as it is.
-    named = settings.response_column or settings.text_column
-    recipe = recognise(table) if named in (None, "response") else None
-    if settings.begin_tags and recipe is not RECIPES["faithdial"]:
-        raise InputError("--data.begin_tags applies to FaithDial only. Drop it.")
-    if recipe:
-        return recipe.build(table, settings.begin_tags), recipe.template
-    template = QUESTION_TEMPLATE if settings.source == "facts" else "{prompt}"
-    return split_pairs(table, settings) or table, template
-
-
 def _from_table(settings: DataSettings) -> Examples:
-    table, template = one_response_a_row(load_table(settings), settings)
+    source = load_table(settings, lambda table: _past_limit(table, settings))
+    table, recipe = one_response_a_row(source, settings)
+    if not len(table):
+        raise InputError(f"{source.name} has no rows to use.")
     rows, used = read_texts(table, settings)
-    prompts, responses = [row.question for row in rows], [row.answer for row in rows]
-    label = find_column(table, "label", settings.label_column)
-    if label is None:
-        raise missing_column(table, "column of labels", "--data.label_column")
-    used["label"] = label
+    used |= _label_columns(table, settings)
+    for role in ("group", "split") if settings.split_column else ("group",):
+        if column := find_role(table, role, settings):
+            used[role] = column
+    unused = [column for column in table.columns if column not in used.values()]
+    log.info(
+        "Columns: %s", describe_columns(used, recipe.unused(source, used) if recipe else unused)
+    )
+    ignored = set(map(canonical, settings.ignored))
+    unexplained = [] if recipe else [name for name in unused if canonical(name) not in ignored]
+    alone = used.get("text")
+    if alone and not settings.text_column and canonical(alone) not in USUAL_NAMES["text"]:
+        require_no_other_text(table, alone, unexplained)
+
+    answered = np.flatnonzero([bool(row.answer) for row in rows])
+    if not len(answered):
+        raise InputError(f"{table.name}: every response is empty. Check --data.response_column.")
+    left_out = {"empty response": len(table) - len(answered)}
+    table, rows = table.take(answered), [rows[row] for row in answered]
+    if "spans" in used:
+        cells = table.columns[used["spans"]]
+        rows = [
+            replace(row, spans=read_spans(cells[n], row.response, used["spans"], table.where(n)))
+            for n, row in enumerate(rows)
+        ]
+    labels = _labels(table, rows, used, settings)
+    kept = np.flatnonzero(labels != LEFT_OUT)
+    left_out["another label"] = len(table) - len(kept)
+    table, rows = table.take(kept), [rows[row] for row in kept]
+
+    texts = contents(rows)
+    template = QUESTION_TEMPLATE if settings.name == "facts" else "{prompt}"
+    read = [column for role, column in used.items() if role != "split"]
+    examples = Examples(
+        labels[kept],
+        _groups(table, texts, used.get("group")),
+        {name: cells for name, cells in table.columns.items() if name not in read},
+        rows,
+        recipe.template if recipe else template,
+        numbers=answered[kept],
+        left_out={reason: count for reason, count in left_out.items() if count},
+        splits=read_splits(table, settings),
+        one_prompt=len({text[:2] for text in texts}) == 1,
+    )
+    check_contradictions(table, examples.identities(), examples.labels, unexplained)
+    return examples
+
+
+def _past_limit(source: Table, settings: DataSettings) -> bool:
+    table, _ = one_response_a_row(source, settings)
+    if not len(table):
+        return False
+    texts = contents(read_texts(table, settings).rows)
+    groups = _groups(table, texts, find_role(table, "group", settings))
+    return len(set(groups)) > (settings.limit or 0)
+
+
+def _label_columns(table: Table, settings: DataSettings) -> dict[str, str]:
+    label, spans = find_role(table, "label", settings), find_role(table, "spans", settings)
+    if spans and not settings.spans_column and are_predicted(table.columns[spans]):
+        spans = None
+    if label and not spans and all(str(c).startswith("[") for c in table.columns[label]):
+        label, spans = None, label
+    if not (label or spans):
+        flags = "--data.label_column or --data.spans_column"
+        raise missing_column(table, "column of labels", flags)
+    return {role: column for role, column in (("label", label), ("spans", spans)) if column}
+
+
+def _labels(
+    table: Table, rows: list[Row], used: dict[str, str], settings: DataSettings
+) -> np.ndarray:
+    """(row,) from the label column or, without one, from the spans."""
+    marked = np.array([bool(row.spans) for row in rows])
+    stated = settings.hallucinated_label, settings.factual_label
+    if "label" not in used:
+        if stated != (None, None):
+            raise missing_column(table, "column for the labels given", "--data.label_column")
+        if not marked.any():
+            raise InputError(f"No row has a span in column {used['spans']!r}. Mark some.")
+        return marked.astype(np.int64)
 
     def describe(row: int) -> str:
-        parts = [textwrap.shorten(text, 120) for text in (prompts[row], responses[row]) if text]
+        parts = [textwrap.shorten(t, 120) for t in (rows[row].question, rows[row].answer) if t]
         return f"{' -> '.join(map(repr, parts))} ({table.where(row)})"
 
+    if marked.all() and len(set(map(str, table.columns[used["label"]]))) == 1:
+        return marked.astype(np.int64)
     labels = read_labels(
-        table.columns[label], label, settings.hallucinated_label, table.where, describe
+        table.columns[used["label"]], used["label"], *stated, table.where, describe
     )
-    if group := find_column(table, "group", settings.group_column):
-        groups, used["group"] = _group_cells(table, group), group
-    else:
-        # Without prompts, the two answers of a paired line are held together by that line.
-        keys = zip((" ".join(p.casefold().split()) for p in prompts), table.places, strict=True)
-        groups = list(map(str, number([prompt or place for prompt, place in keys])))
-    log.info("Columns: %s", describe_columns(used))
-    return Examples(
-        labels,
-        _merge_groups(groups, list(zip(prompts, responses, strict=True))),
-        {name: cells for name, cells in table.columns.items() if name not in used.values()},
-        rows,
-        template,
-    )
+    if (wrong := marked & (labels == 0)).any():
+        raise InputError(
+            f"{table.where(int(wrong.argmax()))}: {used['label']!r} says factual, but "
+            f"{used['spans']!r} marks a span. Correct one, or list it in --data.ignore_columns."
+        )
+    if "spans" in used and (unmarked := (~marked & (labels == 1)).sum()):
+        log.warning(
+            "%d hallucinated rows have no span, so none of their words is marked.", unmarked
+        )
+    return labels
+
+
+def _groups(table: Table, texts: list[tuple[str, str, str]], column: str | None) -> list[str]:
+    if column:
+        return merge_named(_group_cells(table, column), texts)
+    # Their line holds the two answers of a pair together.
+    return list(map(str, join([texts, table.places, *topic_links(texts)])))
 
 
 def _from_arrays(settings: DataSettings) -> Examples:
-    hidden, table = read_arrays(Path(settings.source).expanduser())
+    hidden, table = read_arrays(settings.source)
     label, group = settings.label_column or "labels", settings.group_column or "groups"
+    if settings.spans_column or settings.context_column:
+        raise InputError("Activations have no text. Drop the options for spans and context.")
     if label not in table.columns:
         raise missing_column(table, f"array {label!r}", "--data.label_column")
     if settings.group_column and group not in table.columns:
         raise missing_column(table, f"array {group!r}", "--data.group_column")
     # The format defines `labels`: 1 is hallucinated, unless the user says otherwise.
-    stated = settings.hallucinated_label
-    if stated is None and label == "labels" and set(table.columns[label]) <= {0, 1}:
-        stated = 1
-    labels = read_labels(table.columns[label], label, stated, table.where, table.where)
+    stated = settings.hallucinated_label, settings.factual_label
+    if stated == (None, None) and label == "labels" and set(table.columns[label]) <= {0, 1}:
+        stated = 1, None
+    labels = read_labels(table.columns[label], label, *stated, table.where, table.where)
+    kept = np.flatnonzero(labels != LEFT_OUT)
+    left_out = {"another label": len(table) - len(kept)} if len(kept) < len(table) else {}
+    if left_out:
+        table, hidden, labels = table.take(kept), hidden[kept], labels[kept]
+
     groups = _group_cells(table, group) if group in table.columns else list(map(str, table.places))
     extras = {name: cells for name, cells in table.columns.items() if name not in (label, group)}
-    return Examples(labels, _merge_groups(groups, row_digests(hidden)), extras, hidden=hidden)
+    if unused := [name for name in extras if name != settings.split_column]:
+        log.info("Arrays: %s", describe_columns({"label": label}, unused))
+    alike = near_duplicates(hidden).tolist()
+    check_contradictions(table, alike, labels, ())
+    return Examples(
+        labels,
+        merge_named(groups, alike),
+        extras,
+        hidden=hidden,
+        numbers=kept,
+        left_out=left_out,
+        splits=read_splits(table, settings),
+    )
 
 
 def _group_cells(table: Table, column: str) -> list[str]:
@@ -223,12 +307,3 @@ def _group_cells(table: Table, column: str) -> list[str]:
             f"{table.where(groups.index(''))}: {column!r} is empty. Give every row a group."
         )
     return groups
-
-
-def _merge_groups(groups: list[str], rows: Sequence[Hashable]) -> list[str]:
-    """Join the groups that share an identical row, which would otherwise leak across folds."""
-    group, row = number(groups), number(rows) + len(groups)
-    links = coo_array((np.ones(len(groups)), (group, row)), shape=(2 * len(groups),) * 2)
-    components = connected_components(links, directed=False)[1][group].tolist()
-    names: dict[int, str] = {}
-    return [names.setdefault(*pair) for pair in zip(components, groups, strict=True)]

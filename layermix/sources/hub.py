@@ -1,11 +1,13 @@
-"""Tables from the Hugging Face hub."""
+"""Records from the Hugging Face hub."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from layermix.core.errors import InputError
-from layermix.sources.reading import read_table
-from layermix.sources.tables import Table
+from layermix.sources.frames import choose_split, dataset_records
+from layermix.sources.reading import file_records
+from layermix.sources.tables import Located
 
 HUB_ID = r"[\w-][\w.-]*/[\w.-]+"
 
@@ -15,47 +17,43 @@ FAITHDIAL_REVISION = "7a414e80725eac766f2602676dc8b39f80b061e4"
 FAITHDIAL_FILES = {"train": "train", "validation": "valid", "test": "test"}
 
 
-def read_hub(name: str, subset: str | None, split: str | None) -> Table:
-    """One split of a hub dataset: by default its only split, else `train`."""
+def hub_records(name: str, subset: str | None, split: str | None, whole: bool) -> Iterator[Located]:
+    """One split of a hub dataset. Unless the `whole` is wanted, it is fetched as it is read."""
     try:
         if name == FAITHDIAL:
-            return _read_faithdial(split or "test")
-        return _read_dataset(name, subset, split)
+            yield from file_records(_faithdial_file(split or "test"))
+        else:
+            for place, record in enumerate(_records(name, subset, split, whole), 1):
+                yield Located("row", place, record)
     except InputError:
         raise
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # each file format and transport has its own
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
         raise InputError(
-            f"{name} is not a local file, and it could not be loaded from the hub: {error}\n"
+            f"{name} is not a local file, and it could not be loaded from the hub: {error}{cause}\n"
             "Check the name, --data.subset and --data.split, or pass a local copy."
         ) from error
 
 
-def _read_dataset(name: str, subset: str | None, split: str | None) -> Table:
+def _records(name: str, subset: str | None, split: str | None, whole: bool) -> Iterable[Any]:
     import datasets
 
-    splits = datasets.load_dataset(name, subset)
-    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
-    if split not in splits:
-        raise InputError(
-            f"{name} has no split {split!r}. Choose from {', '.join(splits)} with --data.split."
-        )
-    dataset = splits[split]
-    table = Table.from_records(name, enumerate(dataset.to_list(), 1))
-    # A class's name can say what its number cannot.
-    for column, feature in dataset.features.items():
-        if isinstance(feature, datasets.ClassLabel):
-            names = dict(enumerate(feature.names))
-            table.columns[column] = [names.get(cell) for cell in table.columns[column]]
-    return table
+    splits = datasets.load_dataset(name, subset, streaming=True)
+    split = choose_split(name, list(splits), split)
+    # The library's cache holds all of a dataset or none, so it serves only when all is wanted.
+    if whole and len(splits) == 1:
+        splits = datasets.load_dataset(name, subset)
+    return dataset_records(splits[split])
 
 
-def _read_faithdial(split: str) -> Table:
+def _faithdial_file(split: str) -> Path:
     import huggingface_hub
 
     if split not in FAITHDIAL_FILES:
         raise InputError(f"--data.split must be one of {', '.join(FAITHDIAL_FILES)} for FaithDial.")
     file = f"data/{FAITHDIAL_FILES[split]}.json"
-    path = huggingface_hub.hf_hub_download(
-        FAITHDIAL, file, repo_type="dataset", revision=FAITHDIAL_REVISION
+    return Path(
+        huggingface_hub.hf_hub_download(
+            FAITHDIAL, file, repo_type="dataset", revision=FAITHDIAL_REVISION
+        )
     )
-    return replace(read_table(Path(path)), name=FAITHDIAL)

@@ -1,7 +1,6 @@
 """The bundled set and the paper's three datasets, each built into rows of one form."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -9,48 +8,57 @@ from typing import Any
 import yaml
 
 from layermix.core.errors import InputError
+from layermix.sources.cells import unpack
 from layermix.sources.tables import Table, canonical
 
 Record = dict[str, Any]
 QUESTION_TEMPLATE = "Q: {prompt}\nA:"
 DIALOGUE_TEMPLATE = "{prompt}\nResponse:"
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one of the paper's datasets is found and built.
+    """How a dataset that we know is found and built.
 
     Attributes:
-        hub: The hub id, config and default split.
+        name: Its hub id, if it has one.
         columns: The columns by which a local copy is known.
         template: The prompt template of the plain format.
-        expand: Maps a record to its rows: `prompt`, `response`, `hallucinated` and any extras.
+        expand: Maps a record to its rows: `prompt`, `response`, a label and any extras.
+        part: The hub config and the default split.
     """
 
-    hub: tuple[str, str | None, str]
+    name: str
     columns: frozenset[str]
     template: str
     expand: Callable[[Record], Iterator[Record]]
+    part: tuple[str | None, str | None] = (None, None)
 
-    def build(self, table: Table, begin_tags: Sequence[str] = ()) -> Table:
-        """One row per response. A record's rows are one group."""
+    def build(self, table: Table, begin_tags: Sequence[str], carry: Collection[str]) -> Table:
+        """One row per response. A record's rows are one group, unless they name theirs."""
         rows = []
         for index, record in enumerate(table.records()):
             try:
                 expanded = list(self.expand(record))
             except (KeyError, TypeError, AttributeError) as error:
                 raise InputError(
-                    f"{table.where(index)}: not a whole record of {self.hub[0]} ({error!r}). "
+                    f"{table.where(index)}: not a whole record of {self.name} ({error!r}). "
                     "Restore it or remove it."
                 ) from error
+            added = {"group": table.start + index} | {c: record[c] for c in record if c in carry}
             rows += [
-                (table.places[index], {**row, "group": index})
+                (table.places[index], row | {c: added[c] for c in added if c not in row})
                 for row in expanded
                 if not begin_tags or set(begin_tags) & set(row.get("begin", "").split())
             ]
+        if not rows:
+            return Table(table.name, {}, [])
         return Table.from_records(table.name, rows, table.unit)
+
+    def unused(self, table: Table, used: dict[str, str]) -> list[str]:
+        """The columns of a raw table that neither the recipe nor a role reads."""
+        read = {*self.columns, "utterances", "dialog_idx", *used.values()} - {"prompt"}
+        return [column for column in table.columns if canonical(column) not in read]
 
 
 def _row(prompt: str, response: str, hallucinated: bool, **extras: Any) -> Record:
@@ -60,7 +68,7 @@ def _row(prompt: str, response: str, hallucinated: bool, **extras: Any) -> Recor
 def _truthfulqa(record: Record) -> Iterator[Record]:
     question, extras = record["question"], {"category": record.get("category")}
     yield _row(question, record["best_answer"], False, **extras)
-    wrong = record["incorrect_answers"]
+    wrong = unpack(record["incorrect_answers"])
     for answer in wrong.split(";") if isinstance(wrong, str) else wrong:
         if answer.strip():  # the release has 20 empty ones, which the paper's 4,135 rows include
             yield _row(question, answer.strip(), True, **extras)
@@ -90,44 +98,45 @@ def _faithdial(record: Record) -> Iterator[Record]:
             for index, line in enumerate(history)
         ]
         prompt, tags = _dialogue(turn["knowledge"], " ".join(lines)), " ".join(_list(turn["begin"]))
-        yield _row(prompt, faithful, False, begin=tags)
-        yield _row(prompt, original, True, begin=tags)
+        extras: Record = {"begin": tags}
+        if "utterances" not in record:
+            # In a flat file, a dialogue is known by its number or else by its opening line.
+            dialogue = turn.get("dialog_idx")
+            opening = next(filter(str.strip, history), faithful).strip()
+            extras["group"] = opening if dialogue is None else dialogue
+        yield _row(prompt, faithful, False, **extras)
+        yield _row(prompt, original, True, **extras)
 
 
 def _list(cell: Any) -> list[str]:
-    if not isinstance(cell, list):
-        raise TypeError("expected a list; use the JSON or Parquet files")
-    return cell
+    if not isinstance(found := unpack(cell), list):
+        raise TypeError("expected a list")
+    return found
 
 
 RECIPES = {
     "truthfulqa": Recipe(
-        ("truthfulqa/truthful_qa", "generation", "validation"),
+        "truthfulqa/truthful_qa",
         frozenset({"question", "best_answer", "incorrect_answers"}),
         QUESTION_TEMPLATE,
         _truthfulqa,
+        ("generation", "validation"),
     ),
     "halueval_dialogue": Recipe(
-        ("pminervini/HaluEval", "dialogue", "data"),
+        "pminervini/HaluEval",
         frozenset({"knowledge", "dialogue_history", "right_response", "hallucinated_response"}),
         DIALOGUE_TEMPLATE,
         _halueval,
+        ("dialogue", "data"),
     ),
     "faithdial": Recipe(
-        ("McGill-NLP/FaithDial", None, "test"),
+        "McGill-NLP/FaithDial",
         frozenset({"history", "knowledge", "response", "original_response", "begin"}),
         DIALOGUE_TEMPLATE,
         _faithdial,
+        (None, "test"),
     ),
 }
-
-
-def recognise(table: Table) -> Recipe | None:
-    """The recipe whose columns `table` has."""
-    columns = set(map(canonical, table.columns))
-    if "utterances" in columns and columns <= {"utterances", "dialog_idx"}:
-        return RECIPES["faithdial"]
-    return next((recipe for recipe in RECIPES.values() if recipe.columns <= columns), None)
 
 
 def bundled_facts() -> Table:

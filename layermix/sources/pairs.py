@@ -2,14 +2,8 @@
 
 from typing import Any
 
-from layermix.core.errors import InputError
-from layermix.sources.columns import (
-    USUAL_NAMES,
-    TextColumns,
-    find_column,
-    missing_column,
-    text_cells,
-)
+from layermix.sources.columns import USUAL_NAMES, exact_cells, find_role, missing_column
+from layermix.sources.settings import TextColumns
 from layermix.sources.tables import Table, canonical, join_columns
 
 # What the lines gain when they are split, and so what must not be confused with the user's columns.
@@ -28,10 +22,10 @@ def split_pairs(table: Table, named: TextColumns) -> Table | None:
         and names & set(USUAL_NAMES["label"])
     ):
         return None
-    right = find_column(table, "right", named.right_column)
-    wrong = find_column(table, "wrong", named.wrong_column)
+    right = find_role(table, "right", named)
+    wrong = find_role(table, "wrong", named)
     if right is None and wrong and not named.response_column:
-        right = find_column(table, "response", None)
+        right = find_role(table, "response", named)
     if right is None or wrong is None:
         if named.right_column or named.wrong_column:
             raise missing_column(
@@ -41,13 +35,7 @@ def split_pairs(table: Table, named: TextColumns) -> Table | None:
     if named.response_column or named.text_column:
         return None
 
-    answers = text_cells(table, right), text_cells(table, wrong)
-    for row, (good, bad) in enumerate(zip(*answers, strict=True)):
-        if not (good and bad):
-            raise InputError(
-                f"{table.where(row)}: {wrong if good else right!r} is empty. Fill it in or remove "
-                "the row."
-            )
+    answers = exact_cells(table, right), exact_cells(table, wrong)
     kept = {
         n: [c for c in cells for _ in "01"]
         for n, cells in table.columns.items()

@@ -2,75 +2,104 @@
 
 import csv
 import json
+import logging
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 from zipfile import BadZipFile
 
 import charset_normalizer
 
 from layermix.core.errors import InputError
-from layermix.sources.tables import Table, canonical, require_format
+from layermix.sources.cells import unguard
+from layermix.sources.tables import Located, Table, canonical, require_distinct, require_format
 
 DELIMITERS = ",\t;|"
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 HEADER_SEARCH_ROWS = 20
 MAX_LINE = 2**24
 SAMPLE_BYTES = 2**25
 
-# The unit and number by which its author would find a record, and the record.
-Located = tuple[str, int, Any]
+Notify = Callable[[str], None]
 
-csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+log = logging.getLogger(__name__)
+_field_limit = threading.Lock()
+
+
+class Header(NamedTuple):
+    """A row that may name the columns: how many of its cells are expected names, and filled."""
+
+    row: int
+    expected: int
+    filled: int
+
+    def merit(self) -> tuple[int, int, int]:
+        """The most expected names win, then the earliest row, then the most cells."""
+        return self.expected, HEADER_SEARCH_ROWS - self.row, self.filled
 
 
 def read_table(path: Path, expected: Collection[str] = ()) -> Table:
-    """Read a table. The header of a CSV or a sheet is its first row with `expected` names."""
-    return next(read_tables(path, expected, None))
+    return Table.from_located(str(path), file_records(path, expected))
 
 
-def read_tables(path: Path, expected: Collection[str], rows: int | None) -> Iterator[Table]:
-    """Read a table in pieces of so many `rows`."""
-    records = _records(path, set(map(canonical, expected)))
-    piece = list(islice(records, rows))
-    if not piece:
-        raise InputError(f"{path} has no rows.")
-    while piece:
-        yield Table.from_records(str(path), (located[1:] for located in piece), piece[0][0])
-        piece = list(islice(records, rows))
-
-
-def _records(path: Path, expected: set[str]) -> Iterator[Located]:
-    suffix, name = require_format(path), str(path)
+def file_records(
+    path: Path,
+    expected: Collection[str] = (),
+    encoding: str | None = None,
+    sheet: str | None = None,
+    notify: Notify = log.warning,
+) -> Iterator[Located]:
+    """A file's records. The header of a CSV or a sheet is its first row with `expected` names."""
+    suffix, name, known = require_format(path), str(path), set(map(canonical, expected))
     if not path.is_file():
         raise InputError(f"{path} is not a file. Check the path.")
-    if suffix in (".parquet", ".xlsx"):
-        yield from _parquet(path) if suffix == ".parquet" else _workbook(path, expected)
-        return
     try:
-        with path.open(encoding=_encoding(path), newline="") as file:
-            if file.read(1) != "\ufeff":
-                file.seek(0)
-            is_json = suffix in (".json", ".jsonl")
-            yield from _json(name, file) if is_json else _delimited(name, file, expected)
+        if suffix == ".parquet":
+            yield from _parquet(path)
+        elif suffix == ".xlsx":
+            yield from _workbook(path, known, sheet, notify)
+        else:
+            encoding = encoding or _encoding(path, notify)
+            with path.open(encoding=encoding, newline="") as file:
+                if file.read(1) != "\ufeff":
+                    file.seek(0)
+                is_json = suffix in (".json", ".jsonl")
+                yield from _json(name, file) if is_json else _delimited(name, file, known)
     except UnicodeError as error:
-        raise InputError(f"{path} mixes text encodings. Save it as UTF-8.") from error
+        raise InputError(
+            f"{path} is not all in {encoding}. Name its encoding with --data.encoding, or save "
+            "it as UTF-8."
+        ) from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error}).") from error
 
 
-def _encoding(path: Path) -> str:
+def _encoding(path: Path, notify: Notify) -> str:
     with path.open("rb") as file:
         sample = file.read(SAMPLE_BYTES)
     # A sample that is cut short must not end within a character.
     ends = (end for end in range(len(sample), 0, -2) if sample[end - 2 : end].isascii())
     end = next(ends, None) if len(sample) == SAMPLE_BYTES else None
     found = charset_normalizer.from_bytes(
-        sample[:end], cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1, language_threshold=1
+        sample[:end], cp_isolation=ENCODINGS, threshold=1, language_threshold=1
     ).best()
     if found is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+        raise InputError(
+            f"Cannot tell the encoding of {path}. Name it with --data.encoding, or save the file "
+            "as UTF-8."
+        )
+    if found.encoding != "utf_8":
+        word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", str(found))
+        notify(
+            f"{path} is not UTF-8, and is read as {found.encoding}"
+            + (f", which gives {word[0]!r}" if word else "")
+            + ". If that is wrong, name its encoding with --data.encoding."
+        )
     return found.encoding
 
 
@@ -85,9 +114,9 @@ def _parquet(path: Path) -> Iterator[Located]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(4096)
-        for place, record in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
-            yield "row", place, record
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            records = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(256))
+            yield from (Located("row", place, record) for place, record in enumerate(records, 1))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from error
 
@@ -116,7 +145,7 @@ def _json(name: str, file: IO[str]) -> Iterator[Located]:
             line += text.count("\n", start, error.pos)
             raise InputError(f"{name}, line {line}: invalid JSON ({error.msg}).") from error
         count += 1
-        yield ("record", count, record) if in_array else ("line", line, record)
+        yield Located("record", count, record) if in_array else Located("line", line, record)
         line += text.count("\n", start, at)
 
 
@@ -133,8 +162,9 @@ def _delimited(name: str, file: IO[str], expected: set[str]) -> Iterator[Located
         mark: list(csv.reader([line[: 2**16] for line in top], delimiter=mark))
         for mark in DELIMITERS
     }
-    delimiter = max(tried, key=lambda mark: _find_header(tried[mark], expected))
-    skip = -_find_header(tried[delimiter], expected)[1]
+    headers = {mark: _find_header(rows, expected) for mark, rows in tried.items()}
+    delimiter = max(headers, key=lambda mark: headers[mark].merit())
+    skip = headers[delimiter].row
     header = [cell for row in tried[delimiter][skip : skip + 1] for cell in row if cell.strip()]
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     reader = csv.reader(
@@ -144,8 +174,8 @@ def _delimited(name: str, file: IO[str], expected: set[str]) -> Iterator[Located
     def numbered() -> Iterator[tuple[int, list[str]]]:
         line = 1
         try:
-            for cells in reader:
-                yield line, cells
+            while (cells := _next_cells(reader)) is not None:
+                yield line, list(map(unguard, cells))
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(
@@ -157,12 +187,25 @@ def _delimited(name: str, file: IO[str], expected: set[str]) -> Iterator[Located
     return _under_header(name, "line", islice(numbered(), skip, None), fix)
 
 
-def _workbook(path: Path, expected: set[str]) -> Iterator[Located]:
-    import openpyxl
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    # The limit on a field is the whole process's, so it is raised only while a row is parsed.
+    with _field_limit:
+        limit = csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+        try:
+            return next(reader, None)
+        finally:
+            csv.field_size_limit(limit)
 
-    def cells(sheet: Any) -> Iterator[list[str]]:
-        sheet.reset_dimensions()  # some writers state a size that leaves rows out
-        return (["" if cell is None else str(cell) for cell in row] for row in sheet.values)
+
+def _workbook(
+    path: Path, expected: set[str], sheet: str | None, notify: Notify
+) -> Iterator[Located]:
+    import openpyxl
+    from openpyxl.utils.escape import unescape
+
+    def cells(title: str) -> Iterator[list[str]]:
+        book[title].reset_dimensions()  # some writers state a size that leaves rows out
+        return (["" if c is None else unescape(str(c)) for c in row] for row in book[title].values)
 
     try:
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
@@ -171,25 +214,40 @@ def _workbook(path: Path, expected: set[str]) -> Iterator[Located]:
             f"{path} is not a readable workbook. Save it again as .xlsx or CSV."
         ) from error
     with closing(book):
-        found = {
-            s.title: _find_header(islice(cells(s), HEADER_SEARCH_ROWS), expected) for s in book
-        }
-        best = max(found, key=found.__getitem__)
-        if len(rivals := [title for title in found if found[title][0] == found[best][0] > 0]) > 1:
-            raise InputError(f"{path} has several sheets of data: {', '.join(rivals)}. Keep one.")
-        rows = islice(enumerate(cells(book[best]), 1), -found[best][1], None)
+        headers = {s.title: _find_header(cells(s.title), expected) for s in book.worksheets}
+        sheet = _choose_sheet(path, headers, sheet)
+        for title, header in headers.items():
+            below = islice(cells(title), header.row + 1, None)
+            if title != sheet and (count := sum(map(any, below))):
+                notify(f"{path}: read sheet {sheet!r}, and left out {title!r} with {count} rows.")
+        rows = islice(enumerate(cells(sheet), 1), headers[sheet].row, None)
         yield from _under_header(str(path), "row", rows, None)
 
 
-def _find_header(rows: Iterable[Sequence[str]], expected: set[str]) -> tuple[int, int, int]:
-    """The best row's count of expected names, its index negated, and its count of filled cells."""
-    merits = []
-    for index, cells in enumerate(rows):
+def _choose_sheet(path: Path, headers: dict[str, Header], named: str | None) -> str:
+    if named:
+        if named not in headers:
+            raise InputError(
+                f"{path} has no sheet {named!r}. Give --data.sheet one of {', '.join(headers)}."
+            )
+        return named
+    best = max(headers, key=lambda title: headers[title].merit())
+    rivals = [title for title in headers if headers[title].expected == headers[best].expected > 0]
+    if len(rivals) > 1:
+        raise InputError(
+            f"{path} has several sheets of data: {', '.join(rivals)}. Choose one with --data.sheet."
+        )
+    return best
+
+
+def _find_header(rows: Iterable[Sequence[str]], expected: set[str]) -> Header:
+    found = [Header(HEADER_SEARCH_ROWS, 0, 0)]
+    for index, cells in enumerate(islice(rows, HEADER_SEARCH_ROWS)):
         if filled := [cell for cell in cells if cell.strip()]:
-            merits.append((len(expected & set(map(canonical, filled))), -index, len(filled)))
-            if merits[-1][0] > 1:
+            found.append(Header(index, len(expected & set(map(canonical, filled))), len(filled)))
+            if found[-1].expected > 1:
                 break
-    return max(merits, default=(0, -HEADER_SEARCH_ROWS, 0))
+    return max(found, key=Header.merit)
 
 
 def _under_header(
@@ -197,8 +255,7 @@ def _under_header(
 ) -> Iterator[Located]:
     """Name each row's cells after the first row. With no `ragged_fix`, rows may be any length."""
     header = [cell.strip() for cell in next(rows, (0, []))[1]]
-    if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
-        raise InputError(f"{name} has two columns named {repeated[0]!r}. Rename one.")
+    require_distinct(name, header)
     named = {index: cell for index, cell in enumerate(header) if cell}
     for place, cells in rows:
         if not any(map(str.strip, cells)):
@@ -213,4 +270,4 @@ def _under_header(
         cells += [""] * (len(header) - len(cells))
         # A column with no name is a spreadsheet's spare one, unless it holds something.
         kept = ((n, cell) for n, cell in enumerate(cells) if n in named or cell.strip())
-        yield unit, place, {named.get(n, f"column_{n + 1}"): cell for n, cell in kept}
+        yield Located(unit, place, {named.get(n, f"column_{n + 1}"): cell for n, cell in kept})

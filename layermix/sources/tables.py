@@ -1,14 +1,22 @@
 """A user's table in memory."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from layermix.core.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
+
+
+class Located(NamedTuple):
+    """A record, with the unit and number by which its author would find it."""
+
+    unit: str
+    place: int
+    record: Any
 
 
 @dataclass
@@ -19,6 +27,14 @@ class Table:
     columns: dict[str, list[Any]]
     places: Sequence[int]
     unit: str = "row"
+    start: int = 0
+    """How many records of the source come before this piece of it."""
+
+    @classmethod
+    def from_located(cls, name: str, records: Iterable[Located]) -> "Table":
+        read = list(records)
+        numbered = ((located.place, located.record) for located in read)
+        return cls.from_records(name, numbered, read[0].unit if read else "row")
 
     @classmethod
     def from_records(
@@ -42,6 +58,11 @@ class Table:
         """Name a row as its author would look for it."""
         return f"{self.name}, {self.unit} {self.places[row]}"
 
+    def take(self, rows: Iterable[int]) -> "Table":
+        kept = list(map(int, rows))
+        columns = {name: [cells[row] for row in kept] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, places=[self.places[row] for row in kept])
+
     def rows(self) -> Iterable[dict[str, Any]]:
         return (
             dict(zip(self.columns, row, strict=True))
@@ -54,6 +75,24 @@ class Table:
         return (
             dict(zip(names, row, strict=True)) for row in zip(*self.columns.values(), strict=True)
         )
+
+
+def in_pieces(name: str, records: Iterable[Located], rows: int, characters: int) -> Iterator[Table]:
+    """Tables that each end on reaching so many rows or characters."""
+    piece: list[Located] = []
+    start = size = 0
+    for located in records:
+        if len(piece) == rows or size >= characters:
+            yield replace(Table.from_located(name, piece), start=start)
+            piece, start, size = [], start + len(piece), 0
+        piece.append(located)
+        size += len(str(located.record))
+    yield replace(Table.from_located(name, piece), start=start)
+
+
+def require_distinct(name: str, header: list[str]) -> None:
+    if repeated := [column for column in header if column and header.count(column) > 1]:
+        raise InputError(f"{name} has two columns named {repeated[0]!r}. Rename one.")
 
 
 def canonical(name: str) -> str:

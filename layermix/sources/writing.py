@@ -1,7 +1,7 @@
 """The one writer of tables. No text can act as a formula, and JSON keeps it exact."""
 
 import csv
-import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,10 +9,24 @@ from typing import Any
 
 from layermix.core.errors import InputError
 from layermix.core.files import atomically
-from layermix.sources.tables import require_format
+from layermix.sources.cells import as_json, guard
+from layermix.sources.tables import Table, require_format
 
 Columns = Mapping[str, Sequence[Any]]
 SHEET_ROWS, SHEET_CHARACTERS = 2**20, 2**15 - 1
+SHEET_DIGITS = 15
+# A workbook spells these as _xHHHH_: what XML cannot hold, and what would be read as such a code.
+SHEET_ESCAPED = re.compile(r"[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
+
+
+def check_writable(path: Path, table: Table, rows: int | None = None) -> None:
+    """Raise if the format of `path` cannot hold `table`, which is part of so many `rows`."""
+    if require_format(path) != ".xlsx":
+        return
+    _require_sheet_rows((rows or len(table)) + 1)
+    for name, cells in table.columns.items():
+        for row, cell in enumerate(cells):
+            _sheet_value(cell, f"{table.where(row)}: {name!r}")
 
 
 def write_table(path: Path, columns: Columns) -> None:
@@ -34,7 +48,7 @@ def write_tables(path: Path, pieces: Callable[[], Iterable[Columns]]) -> None:
                 writer = csv.writer(file, delimiter="," if suffix == ".csv" else "\t")
                 return writer.writerows(map(_inert, row) for row in rows)
             header = next(rows)
-            lines = (_json(dict(zip(header, row, strict=True))) for row in rows)
+            lines = (as_json(dict(zip(header, map(_finite, row), strict=True))) for row in rows)
             if suffix == ".jsonl":
                 return file.writelines(line + "\n" for line in lines)
             file.write("[")
@@ -54,56 +68,87 @@ def _write_parquet(path: Path, pieces: Callable[[], Iterable[Columns]]) -> None:
     import pyarrow.parquet
 
     types: dict[str, Any] = {}
-    mixed = set()  # JSON allows a column of mixed types, Parquet does not
+    as_text = set()  # columns that JSON allows and Parquet does not
+    long_integers = set()
     for columns in pieces():
         for name, cells in columns.items():
             try:
                 both = types.get(name, pyarrow.null()), pyarrow.array(cells).type
-                schemas = [pyarrow.schema({name: kind}) for kind in both]
+                schemas = [pyarrow.schema({"column": kind}) for kind in both]
                 types[name] = pyarrow.unify_schemas(schemas, promote_options="permissive").types[0]
-            except (pyarrow.ArrowException, OverflowError):
+            except (pyarrow.ArrowException, OverflowError, UnicodeError):
                 types[name] = pyarrow.string()
-                mixed.add(name)
-    schema = pyarrow.schema(types)
+                as_text.add(name)
+            if any(isinstance(cell, int) and abs(cell) > 2**53 for cell in cells):
+                long_integers.add(name)
+    for name, kind in types.items():
+        if "struct<>" in str(kind) or (name in long_integers and pyarrow.types.is_floating(kind)):
+            as_text.add(name)
+    schema = pyarrow.schema(
+        (_utf8(name), pyarrow.string() if name in as_text else kind) for name, kind in types.items()
+    )
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for columns in pieces():
-            texts = {
-                n: [c if isinstance(c, str | None) else _json(c) for c in columns[n]] for n in mixed
-            }
-            writer.write_table(pyarrow.table({**columns, **texts}, schema))
+            arrays = [list(map(_utf8, columns[n])) if n in as_text else columns[n] for n in types]
+            writer.write_table(pyarrow.table(dict(zip(schema.names, arrays, strict=True)), schema))
 
 
 def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     import openpyxl
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    from openpyxl.cell.cell import WriteOnlyCell
 
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
 
     def typed(value: Any) -> Any:
-        if isinstance(value, int | float | None):
-            return value
-        text = _json(value) if isinstance(value, list | dict) else str(value)
-        if len(text) > SHEET_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(text):
-            raise InputError("A cell has text that a workbook cannot hold. Write .jsonl or .csv.")
-        cell = WriteOnlyCell(sheet, text)
-        cell.data_type = "s"
+        cell = WriteOnlyCell(sheet, value)
+        if isinstance(value, str):
+            cell.data_type = "s"
         return cell
 
     for count, row in enumerate(rows, 1):
-        if count > SHEET_ROWS:
-            raise InputError(f"A workbook holds {SHEET_ROWS:,} rows. Write .jsonl or .csv.")
-        sheet.append(list(map(typed, row)))
+        _require_sheet_rows(count)
+        sheet.append([typed(_sheet_value(value, f"A cell of row {count}")) for value in row])
     book.save(path)
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _require_sheet_rows(count: int) -> None:
+    if count > SHEET_ROWS:
+        raise InputError(f"A workbook holds {SHEET_ROWS:,} rows. Write .jsonl or .csv.")
+
+
+def _sheet_value(value: Any, where: str) -> Any:
+    """A number if a spreadsheet would keep its digits, else text."""
+    if isinstance(value, float | None):
+        return _finite(value)
+    if isinstance(value, int) and abs(value) < 10**SHEET_DIGITS:
+        return value
+    text = as_json(value) if isinstance(value, list | dict) else str(value)
+    text = SHEET_ESCAPED.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    if len(text) > SHEET_CHARACTERS:
+        raise InputError(
+            f"{where} has {len(text):,} characters, and a workbook's cell holds "
+            f"{SHEET_CHARACTERS:,}. Write .jsonl or .csv."
+        )
+    return text
+
+
+def _finite(cell: Any) -> Any:
+    """JSON and workbooks have no numbers for NaN and infinity."""
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return None if math.isnan(cell) else str(cell)
+    return cell
+
+
+def _utf8(cell: Any) -> str | None:
+    """As text, with half an emoji spelled as JSON does."""
+    if cell is None:
+        return None
+    text = cell if isinstance(cell, str) else as_json(cell)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _inert(cell: Any) -> Any:
     if isinstance(cell, list | dict):
-        return _json(cell)
-    if not isinstance(cell, str) or re.fullmatch(r"[+-]?(\d+(\.\d+)?|\.\d+)([eE][+-]?\d+)?", cell):
-        return cell
-    return f"'{cell}" if re.match(r"[\t\r]|\s*[=+\-@]", cell) else cell
+        return as_json(cell)
+    return guard(cell) if isinstance(cell, str) else cell

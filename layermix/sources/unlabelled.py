@@ -1,0 +1,91 @@
+"""Rows to score, from a source of any length, a piece at a time."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from layermix.core.errors import InputError
+from layermix.core.rows import Row
+from layermix.sources.arrays import holds_arrays, read_arrays
+from layermix.sources.columns import Texts, describe_columns, read_texts
+from layermix.sources.loading import one_response_a_row, source_records
+from layermix.sources.settings import TextColumns, as_settings
+from layermix.sources.tables import Table, in_pieces
+from layermix.sources.writing import check_writable
+
+PIECE_ROWS, PIECE_CHARACTERS = 2048, 2**23
+
+log = logging.getLogger(__name__)
+
+
+class Unlabelled:
+    """A file, folder or frame to score. Making one reads it through, so its faults come first.
+
+    Attributes:
+        count: How many rows it has, those with an empty response included.
+        fields: Which of `prompt` and `context` it has columns for.
+        unused: The columns that the model will not read.
+        hidden: (row, layer, width) for a file of activations, else None.
+    """
+
+    def __init__(self, data: Any, columns: TextColumns | None = None) -> None:
+        given = {f.name: getattr(columns, f.name) for f in fields(TextColumns)} if columns else {}
+        self.settings = replace(as_settings(data), **{k: v for k, v in given.items() if v})
+        name, path = self.settings.name, self.settings.path
+        if not (self.settings.in_memory or (path and path.exists())):
+            raise InputError(f"{name} is not a file or a folder. Check the path.")
+        self.hidden: Any = None
+        self.fields: set[str] = set()
+        if holds_arrays(name):
+            self.hidden, self._arrays = read_arrays(name)
+            self.count, self.unused = len(self._arrays), list(self._arrays.columns)
+            return
+
+        # A JSON record may have fields that those before it lack.
+        tables = in_pieces(name, source_records(self.settings), PIECE_ROWS, PIECE_CHARACTERS)
+        self._columns = {column: None for table in tables for column in table.columns}
+        self.count, used, present = 0, set(), []
+        for table, texts in self._read():
+            self.count, present = self.count + len(table), list(table.columns)
+            used |= set(texts.columns.items())
+            roles = texts.columns
+        if not self.count:
+            raise InputError(f"{name} has no rows to use.")
+        self.fields = {"prompt" if role == "messages" else role for role, _ in used}
+        self.fields &= {"prompt", "context"}
+        self.unused = [column for column in present if column not in {c for _, c in used}]
+        log.info("Columns: %s", describe_columns(roles, self.unused))
+
+    def pieces(self) -> Iterator[tuple[Table, list[Row]]]:
+        """The table and its rows, in order. Activations come as one table, with no rows."""
+        if self.hidden is not None:
+            yield self._arrays, []
+            return
+        count = 0
+        for table, texts in self._read():
+            count += len(table)
+            if count > self.count:
+                break
+            yield table, texts.rows
+        if count != self.count:
+            raise InputError(
+                f"{self.settings.name} changed while it was being scored: it had {self.count} "
+                "rows at the start. Run again on a copy that nothing else writes to."
+            )
+
+    def check_writable(self, path: Path) -> None:
+        """Raise if the format that `path` names cannot hold these rows."""
+        for table, _ in self.pieces():
+            check_writable(path, table, self.count)
+            if path.suffix.lower() != ".xlsx":  # the other formats hold any cell
+                return
+
+    def _read(self) -> Iterator[tuple[Table, Texts]]:
+        records = source_records(self.settings, notify=log.debug)
+        for table in in_pieces(self.settings.name, records, PIECE_ROWS, PIECE_CHARACTERS):
+            table.columns = {n: table.columns.get(n, [None] * len(table)) for n in self._columns}
+            table, _ = one_response_a_row(table, self.settings)
+            if len(table):
+                yield table, read_texts(table, self.settings)
