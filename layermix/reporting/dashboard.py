@@ -1,21 +1,30 @@
 """The W&B run of a job: offline unless the user asks, and free of their text unless they ask."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
+import re
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch.loggers import WandbLogger
 from pandas import DataFrame
-from sklearn.metrics import precision_recall_curve, roc_curve
 
 from layermix.core.errors import InputError
+from layermix.core.files import atomically
+from layermix.numerics.metrics import auroc
+from layermix.reporting.detector import curves
 from layermix.reporting.findings import PRIVATE, Findings
 from layermix.reporting.settings import WandbSettings
 
 MAX_POINTS = 2000
+_FOLDERS = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+""")
+_ENVIRONMENT = threading.Lock()
 
 
 @contextmanager
@@ -26,28 +35,41 @@ def wandb_run(
     run_id: str | None = None,
     job_type: str | None = None,
 ) -> Iterator[WandbLogger | None]:
-    """A logger whose run lies in `folder` and ends with the block, or None if disabled."""
+    """A logger whose run lies in `folder` and ends with the block, or None if disabled.
+
+    The same `run_id` continues the same run. By default it is one that the folder keeps.
+    """
     mode = settings.chosen_mode
     if mode == "disabled":
         yield None
         return
-    if mode == "offline":
-        os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
+    # The console may show users' text. The metadata holds the command line and local paths.
+    discreet = wandb.Settings(
+        console="off",
+        disable_git=True,
+        disable_job_creation=True,
+        save_code=False,
+        x_disable_meta=True,
+        silent=mode == "offline",
+    )
     try:
-        run = wandb.init(
-            name=folder.name,
-            dir=folder.resolve(),
-            project=settings.project or os.environ.get("WANDB_PROJECT", "layermix"),
-            entity=settings.entity,
-            mode="online" if mode == "online" else "offline",
-            config=config,
-            # The console may show users' text, and their git repository is none of W&B's business.
-            settings=wandb.Settings(
-                console="off", disable_git=True, save_code=False, silent=mode == "offline"
-            ),
-        )
+        with _environment(**{"WANDB_ERROR_REPORTING": "false"} if mode == "offline" else {}):
+            run = wandb.init(
+                id=run_id or _kept_id(folder),
+                resume="allow",
+                reinit="create_new",  # the caller may have a run of their own
+                name=folder.name,
+                group=settings.group or os.environ.get("WANDB_RUN_GROUP") or folder.name,
+                job_type=job_type,
+                dir=folder.resolve(),
+                project=settings.project or os.environ.get("WANDB_PROJECT", "layermix"),
+                entity=settings.entity,
+                mode="online" if mode == "online" else "offline",
+                config=_without_folders(config),
+                settings=discreet,
+            )
     except wandb.Error as error:
         raise InputError(f"W&B did not start: {error} Or pass --wandb.mode offline.") from error
     with run:
@@ -60,7 +82,7 @@ def log_findings(
     """Every table, and every figure as `folder` has it."""
     for table in (table for section in sections for table in section.tables):
         frame = table.frame if log_text else table.frame.drop(columns=PRIVATE, errors="ignore")
-        logger.log_metrics({f"tables/{table.name}": _table(frame)})
+        _log_table(logger, f"tables/{table.name}", frame)
         if table.plot:
             logger.log_image(
                 f"figures/{table.name}", [str(folder / "figures" / f"{table.name}.png")]
@@ -69,44 +91,123 @@ def log_findings(
 
 def log_summary(logger: WandbLogger, results: dict[str, Any]) -> None:
     """One level of nesting becomes `section/name`, so that runs line up in W&B's tables."""
-    for key, value in results.items():
+    for key, value in _without_folders(results).items():
         nested = {f"{key}/{k}": v for k, v in value.items()} if isinstance(value, dict) else None
         logger.experiment.summary.update(nested or {key: value})
 
 
-def log_detector(
-    logger: WandbLogger, layers: DataFrame, labels: np.ndarray, scores: np.ndarray, detector: Path
+def log_folds(
+    logger: WandbLogger, scores: Mapping[str, np.ndarray], labels: np.ndarray, folds: np.ndarray
 ) -> None:
-    """Interactive panels of a probe's out-of-fold scores, and its detector as an artifact."""
-    import wandb
+    """Each method's AUROC against the fold. W&B can average these over the runs of a group."""
+    run = logger.experiment
+    run.define_metric("fold", hidden=True, summary="none")
+    run.define_metric("auroc_by_fold/*", step_metric="fold", summary="none")
+    stacked = torch.tensor(np.stack(list(scores.values())))
+    for fold in np.unique(folds).tolist():
+        areas = auroc(stacked[:, folds == fold], torch.tensor(labels[folds == fold])).tolist()
+        run.log(
+            {"fold": fold} | {f"auroc_by_fold/{k}": a for k, a in zip(scores, areas, strict=True)}
+        )
 
-    fpr, tpr, _ = roc_curve(labels, scores)
-    precision, recall, _ = precision_recall_curve(labels, scores)
-    lines = {
-        "layers": ("AUROC by layer", layers),
-        "roc": ("ROC", {"false-positive rate": _thin(fpr), "recall": _thin(tpr)}),
-        "pr": ("Precision and recall", {"recall": _thin(recall), "precision": _thin(precision)}),
-    }
-    panels: dict[str, Any] = {}
-    for name, (title, columns) in lines.items():
-        x, y, *_ = columns
-        panels[f"curves/{name}"] = wandb.plot.line(_table(DataFrame(columns)), x, y, title=title)
+
+def log_detector(
+    logger: WandbLogger,
+    layers: DataFrame | None,
+    labels: np.ndarray,
+    scores: np.ndarray,
+    detector: Path | None,
+) -> None:
+    """Interactive panels of a probe's held-out scores, and its detector as an artifact."""
+    if layers is not None:
+        _log_table(
+            logger, "curves/layers", layers, "line", "layer", "auroc", title="AUROC by layer"
+        )
+    for exhibit in curves(scores, labels):
+        roc = exhibit.frame[["false_positive_rate", "recall"]]
+        pr = exhibit.frame[["recall", "precision"]].dropna()
+        _log_table(logger, "curves/roc", roc, "line", *roc, title="ROC")
+        _log_table(logger, "curves/pr", pr, "line", *pr, title="Precision and recall")
     for label, name in enumerate(("factual", "hallucinated")):
-        sample = _table(DataFrame({"score": _thin(np.sort(scores[labels == label]))}))
-        panels[f"scores/{name}"] = wandb.plot.histogram(sample, "score", title=f"Scores: {name}")
-    logger.log_metrics(panels)
-    artifact = wandb.Artifact("detector", type="model")
-    for file in sorted(detector.iterdir()):
-        artifact.add_file(str(file))
-    logger.experiment.log_artifact(artifact)
+        sample = DataFrame({"score": _thin(np.sort(scores[labels == label]))})
+        _log_table(logger, f"scores/{name}", sample, "histogram", "score", title=f"Scores: {name}")
+    if detector:
+        _log_artifact(logger.experiment, detector)
 
 
-def _table(frame: DataFrame) -> Any:
+def _log_table(
+    logger: WandbLogger, key: str, frame: DataFrame, chart: str = "", *axes: str, title: str = ""
+) -> None:
+    """As a table, or as the `chart` of `wandb.plot` over the columns `axes`."""
     import wandb
 
-    return wandb.Table(
-        list(frame), frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
-    )
+    run = logger.experiment
+    cells = frame.astype(object).where(frame.notna(), None)
+    for name in cells.columns.difference(PRIVATE):
+        cells[name] = np.fromiter(map(_without_folders, cells[name]), object)
+    rows = [[json.dumps(c) if isinstance(c, list) else c for c in row] for row in cells.to_numpy()]
+    table = wandb.Table(list(frame), rows)
+    if run.offline:
+        # Unless it is a file of the run already, it becomes an artifact, at an absolute path.
+        table.bind_to_run(run, key, run.step)
+    with _environment(WANDB_DATA_DIR=str(Path(run.settings.sync_dir, "staged"))):
+        run.log({key: getattr(wandb.plot, chart)(table, *axes, title=title) if chart else table})
+
+
+def _log_artifact(run: Any, detector: Path) -> None:
+    """Nothing is staged elsewhere, and an offline run names the files from its run folder."""
+    import wandb
+
+    artifact, folder = wandb.Artifact("detector", type="model"), Path(run.settings.root_dir)
+    for file in sorted(detector.resolve().iterdir()):
+        source = file
+        if file.suffix == ".json":  # it says where a local model lies
+            source = Path(run.settings.sync_dir, file.name)
+            content = _without_folders(json.loads(file.read_bytes()), in_sentences=False)
+            source.write_text(json.dumps(content, indent=2) + "\n")
+        entry = artifact.add_file(str(source), file.name, skip_cache=True, policy="immutable")
+        if run.offline:
+            entry.local_path = os.path.relpath(source, folder)
+    run.log_artifact(artifact)
+
+
+def _kept_id(folder: Path) -> str:
+    path = folder / "wandb" / "run_id"
+    if not path.exists():
+        with atomically(path) as partial:
+            partial.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+    return path.read_text()
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    """W&B takes some settings only from the environment, and leaves its own address there."""
+    with _ENVIRONMENT:
+        before = {name: os.environ.get(name) for name in [*variables, "WANDB_SERVICE"]}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
+
+
+def _without_folders(value: Any, in_sentences: bool = True) -> Any:
+    """`value` with each absolute path cut to its last name."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item, in_sentences) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_folders(item, in_sentences) for item in value]
+    if not isinstance(value, str | Path):
+        return value
+    path = Path(value)
+    # A template may start with a slash too, as in "/no_think {prompt}".
+    if path.is_absolute() and (len(path.parts) > 2 or os.access(path, os.F_OK)):
+        return path.name
+    return _FOLDERS.sub("", str(value)) if in_sentences else value
 
 
 def _thin(values: np.ndarray) -> list[float]:

@@ -12,7 +12,8 @@ class WandbSettings:
     """Logging to Weights & Biases.
 
     Args:
-        mode: The default is $WANDB_MODE, else `offline`, which uploads nothing.
+        mode: The default is $WANDB_MODE, else `offline`, which uploads nothing. Under
+            `wandb agent` it is `online`.
         project: The default is $WANDB_PROJECT, else `layermix`.
         entity: The user or team that owns the project.
         group: Runs that W&B shows together. The default is $WANDB_RUN_GROUP, else the run's name.
@@ -27,7 +28,8 @@ class WandbSettings:
 
     @property
     def chosen_mode(self) -> str:
-        mode = self.mode or os.environ.get("WANDB_MODE") or "offline"
+        usual = "online" if os.environ.get("WANDB_SWEEP_ID") else "offline"
+        mode = self.mode or os.environ.get("WANDB_MODE") or usual
         return {"dryrun": "offline", "run": "online"}.get(mode, mode)
 
     def check(self) -> None:
