@@ -1,8 +1,9 @@
-# A W&B sweep: `wandb sweep configs/sweep.yaml`, then `wandb agent` with the id that it prints.
-# Add your own options to `command`. All runs share one activation cache.
+# A grid over C, the pooling and K. Add your own options to `command`. All runs share one cache.
+# Here, with no server: `layermix sweep configs/sweep.yaml`.
+# Through W&B: `wandb sweep configs/sweep.yaml`, then `wandb agent` with the id that it prints.
 project: layermix
 program: layermix
-command: ["${program}", train, --wandb.mode=online, "${args}"]
+command: ["${program}", train, "${args}"]
 method: grid
 metric: {name: auroc, goal: maximize}
 parameters:

@@ -93,7 +93,10 @@ class Findings:
 
 def readable(frame: DataFrame) -> DataFrame:
     """For people: cells as text, no empty column, and a `_low` and `_high` pair as one interval."""
-    cells = {name: [_format(name, cell) for cell in frame[name].tolist()] for name in frame}
+    cells = {
+        str(name): [_format(str(name), c) for c in column.tolist()]
+        for name, column in frame.items()
+    }
     stems = [name.removesuffix("_low") for name in cells if name.endswith("_low")]
     stems = [stem for stem in stems if f"{stem}_high" in cells]
     titles = {name: _title(name) for name in cells}
@@ -113,6 +116,8 @@ def numeric_columns(texts: DataFrame) -> list[str]:
 
 
 def _title(column: str) -> str:
+    if column.startswith("--"):  # a flag
+        return column
     words = (SPELLINGS.get(word, word) for word in column.split("_"))
     return " ".join(words).replace(" 90 ", " 90% ")
 
