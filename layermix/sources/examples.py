@@ -22,7 +22,7 @@ from layermix.sources.columns import (
     text_cells,
 )
 from layermix.sources.groups import contents, join, merge_named, near_duplicates, topic_links
-from layermix.sources.labels import LEFT_OUT, read_labels
+from layermix.sources.labels import LEFT_OUT, means_hallucinated, read_labels
 from layermix.sources.loading import load_table, one_response_a_row
 from layermix.sources.named import QUESTION_TEMPLATE
 from layermix.sources.settings import DataSettings
@@ -144,7 +144,9 @@ def load_examples(settings: DataSettings) -> Examples:
     for reason, count in examples.left_out.items():
         log.warning("Left out %d %s: %s", count, "row" if count == 1 else "rows", reason)
     if crossing := examples.crossing_groups:
-        log.warning("%d groups have rows in more than one split, which flatters.", crossing)
+        log.warning(
+            "%d groups have rows in more than one split, so the result may flatter.", crossing
+        )
     return examples
 
 
@@ -215,7 +217,7 @@ def _label_columns(table: Table, settings: DataSettings) -> dict[str, str]:
     label, spans = find_role(table, "label", settings), find_role(table, "spans", settings)
     if spans and not settings.spans_column and are_predicted(table.columns[spans]):
         spans = None
-    if label and not spans and all(str(c).startswith("[") for c in table.columns[label]):
+    if label and not spans and any(str(c).startswith("[") for c in table.columns[label]):
         label, spans = None, label
     if not (label or spans):
         flags = "--data.label_column or --data.spans_column"
@@ -240,11 +242,10 @@ def _labels(
         parts = [textwrap.shorten(t, 120) for t in (rows[row].question, rows[row].answer) if t]
         return f"{' -> '.join(map(repr, parts))} ({table.where(row)})"
 
-    if marked.all() and len(set(map(str, table.columns[used["label"]]))) == 1:
+    cells = table.columns[used["label"]]
+    if marked.all() and all(means_hallucinated(cell, used["label"]) for cell in cells):
         return marked.astype(np.int64)
-    labels = read_labels(
-        table.columns[used["label"]], used["label"], *stated, table.where, describe
-    )
+    labels = read_labels(cells, used["label"], *stated, table.where, describe)
     if (wrong := marked & (labels == 0)).any():
         raise InputError(
             f"{table.where(int(wrong.argmax()))}: {used['label']!r} says factual, but "

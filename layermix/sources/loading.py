@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from layermix.core.errors import InputError
-from layermix.sources.columns import OTHER_NAMES, USUAL_NAMES
+from layermix.sources.columns import OTHER_NAMES, USUAL_NAMES, missing_column
 from layermix.sources.frames import frame_records
 from layermix.sources.hub import hub_records
 from layermix.sources.named import RECIPES, Recipe, bundled_facts
@@ -82,13 +82,16 @@ def _saved_dataset(folder: Path) -> object:
 
 def one_response_a_row(table: Table, settings: DataSettings) -> tuple[Table, Recipe | None]:
     """Expand paired lines and the datasets that we know, whose recipe is returned too."""
+    for column in settings.ignored:
+        if canonical(column) not in map(canonical, table.columns):
+            raise missing_column(table, f"column {column!r}", "--data.ignore_columns")
     recipe = _recognise(table, settings)
     if settings.begin_tags and recipe is not RECIPES["faithdial"]:
         raise InputError("--data.begin_tags applies to FaithDial only. Drop it.")
     if recipe is None:
         return split_pairs(table, settings) or table, None
     # What a user added to a copy for us to read comes along.
-    wanted = {*map(canonical, settings.named_columns), "split", *USUAL_NAMES["context"]}
+    wanted = {*map(canonical, settings.named_columns), "split", "group", *USUAL_NAMES["context"]}
     return recipe.build(table, settings.begin_tags, wanted - recipe.columns), recipe
 
 

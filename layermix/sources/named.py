@@ -57,7 +57,8 @@ class Recipe:
 
     def unused(self, table: Table, used: dict[str, str]) -> list[str]:
         """The columns of a raw table that neither the recipe nor a role reads."""
-        read = {*self.columns, "utterances", "dialog_idx", *used.values()} - {"prompt"}
+        read = {*self.columns, "utterances", "dialog_idx", *used.values()}
+        read.discard("prompt")  # the recipe writes its own
         return [column for column in table.columns if canonical(column) not in read]
 
 

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from layermix.core.errors import InputError
 from layermix.core.rows import Row
 from layermix.sources.arrays import holds_arrays, read_arrays
-from layermix.sources.columns import Texts, describe_columns, read_texts
+from layermix.sources.cells import unpack
+from layermix.sources.columns import Texts, describe_columns, find_role, read_texts
 from layermix.sources.loading import one_response_a_row, source_records
 from layermix.sources.settings import TextColumns, as_settings
 from layermix.sources.tables import Table, in_pieces
@@ -43,20 +45,16 @@ class Unlabelled:
             self.count, self.unused = len(self._arrays), list(self._arrays.columns)
             return
 
-        # A JSON record may have fields that those before it lack.
-        tables = in_pieces(name, source_records(self.settings), PIECE_ROWS, PIECE_CHARACTERS)
-        self._columns = {column: None for table in tables for column in table.columns}
-        self.count, used, present = 0, set(), []
+        self._survey()
+        self.count, self.unused = 0, []
         for table, texts in self._read():
-            self.count, present = self.count + len(table), list(table.columns)
-            used |= set(texts.columns.items())
-            roles = texts.columns
+            self.count, used = self.count + len(table), texts.columns
+            self.unused = [column for column in table.columns if column not in used.values()]
         if not self.count:
             raise InputError(f"{name} has no rows to use.")
-        self.fields = {"prompt" if role == "messages" else role for role, _ in used}
+        self.fields = {"prompt" if role == "messages" else role for role in used}
         self.fields &= {"prompt", "context"}
-        self.unused = [column for column in present if column not in {c for _, c in used}]
-        log.info("Columns: %s", describe_columns(roles, self.unused))
+        log.info("Columns: %s", describe_columns(used, self.unused))
 
     def pieces(self) -> Iterator[tuple[Table, list[Row]]]:
         """The table and its rows, in order. Activations come as one table, with no rows."""
@@ -82,10 +80,21 @@ class Unlabelled:
             if path.suffix.lower() != ".xlsx":  # the other formats hold any cell
                 return
 
+    def _survey(self) -> None:
+        """Settle the columns for all pieces: a record may lack a field, or leave it empty."""
+        name, first = self.settings.name, dict[str, list[Any]]()
+        for table in in_pieces(name, source_records(self.settings), PIECE_ROWS, PIECE_CHARACTERS):
+            for column, cells in table.columns.items():
+                first[column] = first.get(column) or list(islice(filter(unpack, cells), 1))
+        self._columns, self._named = list(first), self.settings
+        if not self.settings.text_column:
+            context = find_role(Table(name, first, []), "context", self.settings)
+            self._named = replace(self.settings, context_column=context)
+
     def _read(self) -> Iterator[tuple[Table, Texts]]:
         records = source_records(self.settings, notify=log.debug)
         for table in in_pieces(self.settings.name, records, PIECE_ROWS, PIECE_CHARACTERS):
             table.columns = {n: table.columns.get(n, [None] * len(table)) for n in self._columns}
-            table, _ = one_response_a_row(table, self.settings)
+            table, recipe = one_response_a_row(table, self.settings)
             if len(table):
-                yield table, read_texts(table, self.settings)
+                yield table, read_texts(table, self.settings if recipe else self._named)
