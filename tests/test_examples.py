@@ -1,4 +1,5 @@
 import json
+import logging
 from collections import Counter
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from layermix import DataSettings, InputError, load_data
+import layermix
+from layermix import DataSettings, InputError
 from layermix.sources.examples import load_examples
 from layermix.sources.writing import write_table
 from tests import tiny
+
+CASES = tiny.ROOT / "tests" / "cases"
 
 
 def load(columns, name="rows.csv", **settings):
@@ -74,7 +78,7 @@ def test_named_columns_are_read_and_the_others_kept(suffix):
     columns = {"Q": ["a", "a ", "b", "b"], "A": answers, "y": [0, 1, 0, 1], "topic": list("wxyz")}
     names = {"prompt_column": "q", "response_column": "A", "label_column": "y"}
     examples = load(columns, f"rows{suffix}", hallucinated_label=1, **names)
-    assert (examples.prompts, examples.responses) == (list("aabb"), answers)
+    assert ([row.prompt for row in examples.rows], examples.responses) == (list("aabb"), answers)
     assert examples.groups == list("0011")
     assert examples.extras == {"topic": list("wxyz")}
 
@@ -82,7 +86,7 @@ def test_named_columns_are_read_and_the_others_kept(suffix):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"answer": ["a", " "]}, "line 3: 'answer' is empty"),
+        ({"answer": ["", " "], "id": "12"}, "every response is empty"),
         ({"answer": "ab", "response": "cd"}, "--data.response_column"),
         ({"words": "ab"}, "no column of responses"),
         ({"text": "ab", "group": ["1", ""]}, "line 3: 'group' is empty"),
@@ -101,7 +105,7 @@ def test_groups_that_share_a_row_are_merged_and_the_limit_counts_groups():
 
 def test_in_the_bundled_set_every_text_is_once_right_and_once_wrong():
     facts = load_examples(DataSettings())
-    assert len(facts) == 1000 and len(set(facts.prompts)) == 500
+    assert len(facts) == 1000 and len({row.prompt for row in facts.rows}) == 500
     assert set(Counter(facts.groups).values()) == {4}
     for start in range(0, 1000, 4):
         right, wrong = (
@@ -109,11 +113,129 @@ def test_in_the_bundled_set_every_text_is_once_right_and_once_wrong():
                 word
                 for row in range(start, start + 4)
                 if facts.labels[row] == label
-                for word in f"{facts.prompts[row]} {facts.responses[row]}".split()
+                for word in f"{facts.rows[row].prompt} {facts.responses[row]}".split()
             )
             for label in (0, 1)
         )
         assert right == wrong
+
+
+@pytest.mark.parametrize(
+    "name", ["context.csv", "ragas.jsonl", "deepeval.jsonl", "halueval_qa.jsonl"]
+)
+def test_a_rag_log_keeps_its_context_with_no_flags(name):
+    examples = load_examples(DataSettings(source=str(CASES / name)))
+    assert (len(examples), len(set(examples.groups))) == (160, 40)
+    for row, label in zip(examples.rows, examples.labels, strict=True):
+        assert row.prompt.startswith("Where is office")
+        assert label == (row.response.split()[-1] not in row.context)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".xlsx"])
+@pytest.mark.parametrize(
+    ("cell", "context"),
+    [
+        (" Zoë\r\nleft ", "Zoë\nleft"),
+        (["Zoë", "", "left"], "Zoë\n\nleft"),
+        (str(["Zoë's", "left"]), "Zoë's\n\nleft"),
+        (str(np.array(["a' 'b", "left"])), "a' 'b\n\nleft"),
+        ([{"title": "T", "text": "a", "score": 1}, {"page_content": "b"}], "T\na\n\nb"),
+        ([{"text": "pen", "price": 2}], '{"text": "pen", "price": 2}'),
+        ({"name": "Zoë", "open": None}, '{"name": "Zoë", "open": null}'),
+        ("[1] Zoë [2]", "[1] Zoë [2]"),
+        ("[1]", "[1]"),
+        (None, ""),
+    ],
+)
+def test_a_context_is_text_passages_or_a_record(cell, context, suffix):
+    columns = {"notes": [cell, "other"], "answer": "ab", "hallucinated": [0, 1]}
+    assert load(columns, f"rows{suffix}", context_column="notes").rows[0].context == context
+
+
+def test_an_empty_context_column_gives_way_and_two_filled_ones_are_a_question():
+    columns = {"input": "ab", "actual_output": "cd", "context": "ef", "hallucinated": [0, 1]}
+    assert load(columns | {"retrieval_context": [[], None]}).rows[1].context == "f"
+    with pytest.raises(InputError, match=r"--data\.context_column"):
+        load(columns | {"retrieval_context": "gh"})
+    assert load(columns, ignore_columns="context").rows[1].context == ""
+
+
+def test_a_context_column_named_as_the_prompt_is_read_once():
+    columns = {"context": "ab", "answer": "cd", "hallucinated": [0, 1]}
+    row = load(columns, prompt_column="context").rows[0]
+    assert (row.prompt, row.context) == ("a", "")
+
+
+def test_a_response_is_not_taken_for_the_whole_text_while_other_text_is_unused():
+    columns = {"user_prompt": ["Who is it?", "Why so?"], "response": "ab", "hallucinated": [0, 1]}
+    for settings in ({}, {"response_column": "response"}):
+        with pytest.raises(InputError, match=r"text in 'user_prompt'.*--data\.prompt_column"):
+            load(columns, **settings)
+    assert load(columns, prompt_column="user_prompt").rows[0].prompt == "Who is it?"
+    for settings in ({"text_column": "response"}, {"ignore_columns": ["user_prompt"]}):
+        assert load(columns, **settings).rows[0].prompt == ""
+    with pytest.raises(InputError, match="no column 'typo'"):
+        load(columns, ignore_columns="typo")
+
+
+def test_unused_columns_are_listed(caplog):
+    caplog.set_level(logging.INFO)
+    when = ["2026-01-01 10:00", "2026-01-02 11:00"]
+    load({"id": ["x-1", "x-2"], "when": when, "response": "ab", "hallucinated": [0, 1]})
+    assert "Not used: 'id', 'when'" in caplog.text
+
+
+def test_identical_inputs_with_opposite_labels_are_counted_or_explained(caplog):
+    columns = {"question": "aabbc", "answer": "xxyyz", "hallucinated": [0, 1, 1, 0, 1]}
+    load(columns | {"id": range(5), "topic": "ssttt"})
+    assert "4 rows have the same input" in caplog.text and "line 2 and line 3" in caplog.text
+    columns["memo"] = ["In Lima.", "In Riga.", "In Bern.", "In Suva.", "In Oslo."]
+    with pytest.raises(InputError, match="tells them apart is 'memo'"):
+        load(columns)
+    assert len(load(columns, ignore_columns="memo")) == 5
+
+
+def test_graded_labels_are_sorted_into_two_classes_and_the_rest_counted(caplog):
+    source = str(CASES / "graded.csv")
+    verdicts = [row["verdict"] for row in tiny.read_csv(source)]
+    with pytest.raises(InputError, match=r"--data\.factual_label"):
+        load_examples(DataSettings(source=source, hallucinated_label="contradicted"))
+    wrong = ["contradicted", "unverifiable"]
+    examples = load_examples(
+        DataSettings(source=source, hallucinated_label=wrong, factual_label="supported")
+    )
+    assert examples.numbers.tolist() == [n for n, v in enumerate(verdicts) if v != "unsure"]
+    assert examples.labels.tolist() == [verdicts[n] in wrong for n in examples.numbers]
+    assert examples.left_out == {"another label": 40} and "Left out 40 rows" in caplog.text
+
+
+def test_one_class_may_be_stated_if_a_single_value_is_left():
+    assert labelled("label", "abc", hallucinated_label=["a", "c"]) == [1, 0, 1]
+    assert labelled("label", "abc", factual_label=["a", "c"]) == [0, 1, 0]
+    assert labelled("label", ["a", "", "c"], hallucinated_label="a", factual_label="c") == [1, 0]
+    with pytest.raises(InputError, match="as hallucinated and as factual"):
+        labelled("label", "abc", hallucinated_label=["a", "b"], factual_label="b")
+
+
+def test_empty_responses_are_left_out_and_counted():
+    examples = load({"answer": ["a", " ", None, "b"], "hallucinated": [0, 1, "", 1], "id": "wxyz"})
+    assert (examples.numbers.tolist(), examples.extras) == ([0, 3], {"id": ["w", "z"]})
+    assert examples.left_out == {"empty response": 2}
+    pairs = load({"question": "pq", "right_answer": "ab", "wrong_answer": ["", "c"]})
+    assert (pairs.responses, pairs.labels.tolist()) == (list("abc"), [0, 0, 1])
+
+
+def test_a_split_column_is_used_when_named_and_reported_when_not(caplog):
+    columns = {"question": "aabc", "answer": "wxyz", "hallucinated": [0, 1, 0, 1]}
+    columns["Split"] = ["Training", "dev", "val", "TEST"]
+    assert load(columns).splits is None and "--data.split_column Split" in caplog.text
+    examples = load(columns, split_column="split")
+    assert examples.splits.tolist() == ["train", "validation", "validation", "test"]
+    assert examples.crossing_groups == 1 and "1 groups have rows in more" in caplog.text
+    part = examples.take([3, 0])
+    assert (part.splits.tolist(), part.numbers.tolist()) == (["test", "train"], [3, 0])
+    with pytest.raises(InputError, match="line 3: 'Split' is 'b'"):
+        load(columns | {"Split": ["train", "b", "c", "d"]}, split_column="split")
 
 
 @pytest.fixture
@@ -121,7 +243,7 @@ def hub(monkeypatch):
     """Stands in for the hub: maps (id, config) to its splits."""
     repositories = {}
 
-    def load_dataset(name, config):
+    def load_dataset(name, config, streaming=False):
         if (name, config) not in repositories:
             raise datasets.exceptions.DatasetNotFoundError(name)
         return datasets.DatasetDict(repositories[name, config])
@@ -144,7 +266,7 @@ def test_truthfulqa_is_the_same_from_the_hub_and_from_its_csv(hub):
     local = load(dict(zip(header, cells, strict=True)))
     for examples in (local, load_examples(DataSettings(source="truthfulqa"))):
         assert (examples.responses, examples.labels.tolist()) == (["So", "No", "Never"], [0, 1, 1])
-        assert examples.template.format(prompt=examples.prompts[0]) == "Q: Why?\nA:"
+        assert examples.template.format(prompt=examples.rows[0].prompt) == "Q: Why?\nA:"
         assert examples.extras == {"category": ["Law"] * 3}
 
 
@@ -160,7 +282,7 @@ def test_halueval_is_the_same_from_the_hub_and_from_its_json_lines(hub):
     for source in ("halueval_dialogue", "dialogue_data.json"):
         examples = load_examples(DataSettings(source=source))
         assert (examples.responses, examples.labels.tolist()) == (["Yes", "No"], [0, 1])
-        prompt = examples.template.format(prompt=examples.prompts[1])
+        prompt = examples.template.format(prompt=examples.rows[1].prompt)
         assert prompt == "Knowledge: K\nDialogue: [Human]: Hi\nResponse:"
 
 
@@ -183,9 +305,61 @@ def test_faithdial_pairs_each_edited_reply_with_its_original(monkeypatch):
         examples = load_examples(DataSettings(source=source))
         assert examples.responses == ["new 0", "old 0", "new 3", "old 3"]
         assert examples.labels.tolist() == [0, 1, 0, 1] and len(set(examples.groups)) == 1
-        assert examples.prompts[0] == "Knowledge: K\nDialogue: [Human]: a [Assistant]: b [Human]: c"
+        assert (
+            examples.rows[0].prompt
+            == "Knowledge: K\nDialogue: [Human]: a [Assistant]: b [Human]: c"
+        )
     tagged = load_examples(DataSettings(source="faithdial", begin_tags=("Hallucination",)))
     assert tagged.responses == ["new 0", "old 0"]
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_flat_faithdial_file_is_grouped_by_dialogue(numbered):
+    turns = [
+        {"history": history, "knowledge": f"K{n}", "response": "new", "original_response": "old"}
+        | {"BEGIN": ["Hallucination"]}
+        | ({"dialog_idx": n // 2} if numbered else {})
+        for n, history in enumerate([["a"], ["a", "b", "c"], ["x"], ["x", "y", "z"]])
+    ]
+    Path("flat.json").write_text(json.dumps(turns))
+    groups = load_examples(DataSettings(source="flat.json")).groups
+    assert [groups.index(group) for group in groups] == [0] * 4 + [4] * 4
+
+
+@pytest.fixture
+def repository(monkeypatch, tmp_path):
+    """The real `datasets` library on a folder, which stands in for the hub's `some/claims`."""
+    real, folder = datasets.load_dataset, tmp_path / "repository"
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+    def load_dataset(name, *args, **options):
+        return real(str(folder), *args, cache_dir=str(tmp_path / "built"), **options)
+
+    def write(file, rows, end=""):
+        records = ({"claim": f"claim {n}", "hallucinated": n % 2} for n in range(rows))
+        (folder / file).write_text("".join(json.dumps(r) + "\n" for r in records) + end)
+
+    folder.mkdir()
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    return write
+
+
+def test_a_hub_dataset_is_read_no_further_than_its_split_and_limit_ask(repository):
+    repository("train-0.jsonl", 5000)
+    repository("train-1.jsonl", 5, end="{broken")
+    repository("test.jsonl", 6)
+    assert len(load_examples(DataSettings(source="some/claims", split="test"))) == 6
+    assert len(load_examples(DataSettings(source="some/claims", limit=1024))) == 1024
+    with pytest.raises(InputError, match="could not be loaded"):
+        load_examples(DataSettings(source="some/claims"))
+
+
+def test_a_hub_dataset_that_cannot_be_built_is_an_input_error(repository):
+    repository("train-0.jsonl", 5)
+    repository("train-1.jsonl", 5, end="{broken")
+    with pytest.raises(InputError, match="could not be loaded"):
+        load_examples(DataSettings(source="some/claims"))
 
 
 def test_any_hub_dataset_is_read_through_its_class_names(hub):
@@ -212,7 +386,7 @@ def test_activations_made_elsewhere_keep_their_precision_and_groups():
     hidden, labels = map(torch.from_numpy, tiny.planted(rows=8))
     arrays = {"hidden": hidden.bfloat16(), "labels": labels, "groups": torch.arange(8) // 2 + 5}
     save_file(arrays, "own.safetensors")
-    data = load_data(DataSettings(source="own.safetensors", hallucinated_label=0, limit=3))
+    data = layermix.load_data(DataSettings(source="own.safetensors", hallucinated_label=0, limit=3))
     assert torch.equal(data.activations.read(data.activations.sites), arrays["hidden"][:6])
     assert data.labels.tolist() == (1 - labels[:6]).tolist()
     assert data.groups.tolist() == [0, 0, 1, 1, 2, 2]
@@ -231,4 +405,4 @@ def test_activations_made_elsewhere_keep_their_precision_and_groups():
 def test_bad_activations_are_refused(arrays, message):
     np.savez("own.npz", labels=[0, 1, 0, 1], **arrays)
     with pytest.raises(InputError, match=message):
-        load_data(DataSettings(source="own.npz"))
+        layermix.load_data(DataSettings(source="own.npz"))

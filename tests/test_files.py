@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pytest
-import torch
 
-from layermix import DataSettings, InputError, LLMSettings
-from layermix.llm.model import LanguageModel
+from layermix import DataSettings, InputError
 from layermix.sources import columns, reading
 from layermix.sources.examples import load_examples
-from layermix.sources.reading import read_table, read_tables
+from layermix.sources.reading import file_records, read_table
+from layermix.sources.tables import in_pieces
 from layermix.sources.writing import write_tables
 from tests import tiny
 
@@ -95,7 +94,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_clean_files_rows(form):
     examples = load_examples(DataSettings(source=FORMS[form]()))
-    assert (examples.prompts, examples.responses) == (PROMPTS, RESPONSES)
+    assert ([row.prompt for row in examples.rows], examples.responses) == (PROMPTS, RESPONSES)
     assert (examples.labels.tolist(), examples.groups) == ([0, 1, 0, 1], ["0", "0", "1", "1"])
 
 
@@ -114,23 +113,57 @@ def test_identical_activations_are_one_group():
     assert load_examples(DataSettings(source="x.npz")).groups == ["0", "1", "2", "3", "4", "1"]
 
 
-def test_a_conversation_goes_through_the_chat_template_turn_by_turn(tmp_path):
+def test_a_conversation_keeps_its_turns_and_its_answer_exactly():
     messages = [
-        {"role": "system", "content": "Be brief"},
-        *chat("Hi", "Hello"),
-        *chat("Who?", "Me"),
+        {"role": "developer", "content": "Be brief "},
+        *chat("Hi", "Ho"),
+        *chat("Who?", " Me"),
     ]
-    examples = load_examples(
-        DataSettings(source=write_jsonl({"messages": messages, "hallucinated": y} for y in (0, 1)))
-    )
-    model = LanguageModel(
-        LLMSettings(tiny.save(tmp_path / "m", chat_template=tiny.CHAT)), torch.device("cpu")
-    )
-    ids = model.encoder.encode(examples.rows)[0].ids
-    expected = (
-        "<s>[system] Be brief</s>[user] Hi</s>[assistant] Hello</s>[user] Who?</s>[assistant]\nMe"
-    )
-    assert model.encoder.tokenizer.decode(ids) == expected
+    source = write_jsonl({"messages": messages, "hallucinated": y} for y in (0, 1))
+    row = load_examples(DataSettings(source=source)).rows[0]
+    turns = ("system", "Be brief"), ("user", "Hi"), ("assistant", "Ho"), ("user", "Who?")
+    assert (row.prompt, row.response) == (turns, " Me")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"tool_calls": [{"id": "1", "function": {"name": "f", "arguments": '{"to":"Zo\\u00eb"}'}}]},
+        {"content": None, "function_call": {"name": "f", "arguments": {"to": "Zoë"}}},
+        {"content": [{"type": "tool_use", "name": "f", "input": {"to": "Zoë"}}]},
+    ],
+)
+def test_tool_calls_become_text_in_the_prompt_and_in_the_answer(call):
+    turn = {"role": "assistant", **call}
+    messages = [chat("Mail", "")[0], turn, {"role": "tool", "content": "No"}, turn]
+    source = write_jsonl({"messages": messages, "hallucinated": y} for y in (0, 1))
+    row = load_examples(DataSettings(source=source)).rows[0]
+    assert row.response == row.prompt[1].content == '{"name": "f", "arguments": {"to": "Zoë"}}'
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("shift_jis", "東京"), ("cp1251", "Москва")])
+def test_an_encoding_other_than_utf8_is_named_and_can_be_stated(encoding, word, caplog):
+    header, rows = ["text", "hallucinated"], [[word, 0], [word * 2, 1]]
+    load_examples(DataSettings(source=write_csv(header, rows)))
+    assert not caplog.text
+    source = write_csv(header, rows, encoding)
+    load_examples(DataSettings(source=source))
+    assert "read as cp1252" in caplog.text and "--data.encoding" in caplog.text
+    assert load_examples(DataSettings(source=source, encoding=encoding)).responses[0] == word
+    with pytest.raises(InputError, match="not all in utf-8"):
+        load_examples(DataSettings(source=source, encoding="utf-8"))
+    with pytest.raises(InputError, match="not a text encoding"):
+        DataSettings(encoding="japanese")
+
+
+def test_one_of_several_sheets_can_be_chosen_and_the_others_are_counted(caplog):
+    source = write_xlsx(Train=SHEET, Test=SHEET[:5])
+    with pytest.raises(InputError, match=r"--data\.sheet"):
+        load_examples(DataSettings(source=source))
+    assert len(load_examples(DataSettings(source=source, sheet="Test"))) == 2
+    assert "left out 'Train' with 4 rows" in caplog.text
+    with pytest.raises(InputError, match="no sheet 'Dev'"):
+        load_examples(DataSettings(source=source, sheet="Dev"))
 
 
 @pytest.mark.parametrize(
@@ -138,12 +171,6 @@ def test_a_conversation_goes_through_the_chat_template_turn_by_turn(tmp_path):
     [
         (lambda: write_xlsx(Train=SHEET, Test=SHEET), "several sheets of data: Train, Test"),
         (lambda: write_xlsx(Data=[*SHEET, ["Who?", "Me"]]), "row 9: no label"),
-        (
-            lambda: write_csv(
-                ["question", "right_answer", "wrong_answer"], [*PAIRS, ["q", "a", ""]]
-            ),
-            "line 5: 'wrong_answer' is empty",
-        ),
         (
             lambda: write_jsonl([{"messages": chat("q", "a")[:1], "hallucinated": 1}]),
             "line 1: the messages must end",
@@ -186,7 +213,7 @@ def test_a_file_larger_than_the_readers_buffers_survives_in_pieces(name, seed, m
             for n in range(0, 500, 99)
         ),
     )
-    pieces = list(read_tables(Path(name), ["text"], 64))
+    pieces = list(in_pieces(name, file_records(Path(name), ["text"]), 64, 2**30))
     assert [text for piece in pieces for text in piece.columns["text"]] == texts and len(
         pieces
     ) == 8

@@ -9,7 +9,7 @@ import pytest
 from layermix import InputError
 from layermix.sources.reading import read_table
 from layermix.sources.tables import join_columns
-from layermix.sources.writing import write_table
+from layermix.sources.writing import write_table, write_tables
 from tests import tiny
 
 HEADER = ["question", "answer", "hallucinated"]
@@ -98,6 +98,49 @@ def test_text_cannot_become_a_formula_in_csv_and_stays_exact_in_jsonl():
     cells = [row["'=name"] for row in tiny.read_csv("t.csv")]
     assert cells == ["'=1+1", "'+SUM(A1)", "'-2+3", "'@x", "' =1", "'\tx", "-1.5", "a=b"]
     assert read_table(Path("t.jsonl")).columns == columns
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx"])
+def test_what_we_write_for_a_spreadsheet_reads_back_exactly(suffix):
+    random = np.random.default_rng(0)
+    pieces = [*"''=+-@ \t\r\n1x\x0b\x1b", "1.5", "_x000D_", "_x0041", "x005F_"]
+    texts = ["".join(random.choice(pieces, random.integers(1, 5))) for _ in range(500)]
+    columns = {"question": ["q"] * 500, "answer": texts, "=name": texts}
+    write_table(Path(f"t{suffix}"), columns)
+    assert read_table(Path(f"t{suffix}"), HEADER).columns == columns
+
+
+def test_a_workbook_keeps_every_digit_of_a_long_id():
+    write_table(Path("t.xlsx"), {"id": [1234567890123456789, 7]})
+    assert read_table(Path("t.xlsx")).columns == {"id": ["1234567890123456789", "7"]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "stored"),
+    [
+        ([{}, None], ["{}", None]),
+        ([[{"a": {}}], []], ['[{"a": {}}]', "[]"]),
+        (["half \ud83d", "x"], ["half \\ud83d", "x"]),
+        ([2**60 + 1, 0.5], [str(2**60 + 1), "0.5"]),
+    ],
+)
+def test_parquet_holds_as_text_what_it_has_no_type_for(cells, stored):
+    write_tables(Path("t.parquet"), lambda: [{"a": [cell]} for cell in cells])
+    assert read_table(Path("t.parquet")).columns == {"a": stored}
+
+
+def test_a_missing_score_is_null_in_json():
+    write_table(Path("t.jsonl"), {"score": [float("nan")]})
+    assert Path("t.jsonl").read_text() == '{"score": null}\n'
+
+
+def test_a_long_field_is_read_and_the_csv_modules_limit_is_left_as_it_was():
+    before = csv.field_size_limit(100_000)
+    try:
+        assert len(read("answer\n" + "x" * 200_000).columns["answer"][0]) == 200_000
+        assert csv.field_size_limit() == 100_000
+    finally:
+        csv.field_size_limit(before)
 
 
 def test_a_users_column_is_never_replaced_by_ours():
