@@ -150,16 +150,18 @@ class PlainBatch:
     def __init__(self, extractor: Extractor) -> None:
         self.extractor, self._name = extractor, cache_argument(extractor.model)
         self._accepted = inspect.signature(extractor.model.forward).parameters
+        # Nothing else promises that padding leaves a row as it is. RecurrentGemma reads it anyway.
+        self._pads = (
+            "position_ids" in self._accepted and extractor.config.model_type != "recurrent_gemma"
+        )
         self._ids = self._mask = torch.zeros(0, 0, dtype=torch.long)
         self._cache: Any = None
 
     def takes(self, rows: Sequence[np.ndarray], room: int) -> int:
         if len(self._ids):
             return 0
-        if "position_ids" in self._accepted:
-            return room
-        # Without them, nothing promises that padding leaves a row as it is.
-        return next((n for n, row in enumerate(rows) if len(row) != len(rows[0])), room)
+        unlike = (n for n, row in enumerate(rows) if len(row) != len(rows[0]))
+        return room if self._pads else next(unlike, room)
 
     def add(self, rows: Sequence[np.ndarray]) -> None:
         width, device = max(map(len, rows)), self.extractor.device
@@ -173,7 +175,7 @@ class PlainBatch:
         self._mask = F.pad(self._mask, (0, 1), value=1)
         unread = slice(None) if self._cache is None else slice(-1, None)
         inputs = {
-            "attention_mask": self._mask,
+            "attention_mask": self._mask if self._pads else None,
             "position_ids": (self._mask.cumsum(1) - 1).clamp(min=0)[:, unread],
             "logits_to_keep": 1,
             "use_cache": self._name is not None,

@@ -50,12 +50,21 @@ class Generator:
         self.model, self.settings, self.sites = model, settings, sites
         self._layers = sorted({site.layer for site in sites})
 
-    def __call__(self, prompts: Sequence[np.ndarray], seed: int | None = None) -> list[Generated]:
-        """Answer prompts' ids, `batch_size` at a time. More than that keep the batch full."""
+    def __call__(
+        self,
+        prompts: Sequence[np.ndarray],
+        seed: int | None = None,
+        progress: Callable[[], object] = lambda: None,
+    ) -> list[Generated]:
+        """Answer prompts' ids, `batch_size` at a time. More than that keep the batch full.
+
+        `progress` is called as each answer ends.
+        """
         drafts, done = self._drafts(prompts, seed), {}
         for draft in self._write(drafts):
             if draft.finished:
                 done[draft] = self._result(draft)
+                progress()
         return [done[draft] for draft in drafts]
 
     def stream(self, prompt: np.ndarray, seed: int | None = None) -> Iterator[str]:

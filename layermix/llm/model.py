@@ -68,7 +68,7 @@ class LanguageModel:
         self.config = loader.config if loaded is None else loaded.config
         text_config, tokenizer = self.config.get_text_config(), loader.tokenizer()
         self.encoder = make_encoder(settings, tokenizer, text_config, plain_template, layout)
-        self._canary_ids = canary.encode(tokenizer)
+        self._canary_ids = canary.encode(self.encoder.tokenizer)
         self.layers: int = text_config.num_hidden_layers
         self.width: int = text_config.hidden_size
         if outside := [n for n in settings.layers if not -self.layers <= n < self.layers]:

@@ -75,14 +75,14 @@ class GenerationSettings:
     """How the model answers.
 
     Args:
-        max_new_tokens: The longest answer.
+        max_new_tokens: The longest answer. One that it cuts off gets no label.
         temperature: 0 is greedy; above it, answers are sampled.
         top_p: Sample among the likeliest tokens that hold this much probability.
         single_line: End an answer at its first line break, for models that run on.
         batch_size: Prompts answered at once.
     """
 
-    max_new_tokens: int = 64
+    max_new_tokens: int = 192
     temperature: float = 0.0
     top_p: float = 1.0
     single_line: bool | None = None
