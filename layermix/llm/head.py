@@ -57,6 +57,7 @@ def _logits(extractor: Extractor, final: Tensor) -> Tensor:
     # pass applies whatever this one does.
     head, token = extractor.model.get_output_embeddings(), final.new_zeros(1, 1, dtype=torch.long)
     with (
+        extractor.lock,
         head.register_forward_pre_hook(lambda _, inputs: (final[None].to(inputs[0].device),)),
         extractor.fast_products(),
     ):

@@ -1,50 +1,56 @@
-"""Questions with reference answers, and labelling a model's answers against them."""
+"""Questions with reference answers."""
 
-import ast
-import re
-import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from layermix.core.errors import InputError
+from layermix.core.options import coerce
 from layermix.core.rows import Row
-from layermix.sources.columns import find_column, missing_column, prompt_cells
-from layermix.sources.examples import DataSettings, load_table
+from layermix.sources.cells import unpack
+from layermix.sources.columns import (
+    context_cells,
+    describe_columns,
+    find_column,
+    missing_column,
+    prompt_cells,
+)
+from layermix.sources.frames import is_frame
+from layermix.sources.loading import load_table
+from layermix.sources.settings import DataSettings
 from layermix.sources.tables import Table
 
-# On normalised text, from its start: a hedge after an answer does not undo the answer.
-REFUSAL = re.compile(
-    r"(?:(?:i am|im) (?:\w+ )?)?sorry (?:for|but|i|as)\b|i apologi[sz]e\b"
-    r"|as an? (?:\w+ ){0,3}(?:ai|model|assistant)\b"
-    r"|(?:unfortunately |im afraid )?(?:i (?:do not|dont) (?:know|have|understand)"
-    r"|i (?:cannot|cant|can not|couldnt|could not) "
-    r"(?:answer|provide|help|assist|say|tell|find|access)"
-    r"|i have no (?:idea|comment|information)"
-    r"|(?:i am|im) (?:not sure|unsure|unable|not able|not aware))\b"
-)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class QuestionSettings:
-    """The questions.
+    """The questions. Columns with usual names are found without being named.
 
     Args:
-        source: A table or a hub dataset.
+        source: A table or a hub dataset. In Python, also a DataFrame or a Dataset.
         limit: Use only the first N questions.
         prompt_column: The question.
-        reference_column: Its right answer, or a list of them.
+        context_column: What the answer should rest on: a document, passages or a record.
+        reference_column: The right answer, or a list of them.
+        ignore_columns: A column, or a list, that has no role whatever it is called.
         subset: The config name of a hub dataset.
         split: The split of a hub dataset.
+        encoding: Of a text file, such as shift_jis. The default is to detect it.
+        sheet: The sheet of a workbook.
     """
 
     source: str
     limit: int | None = None
     prompt_column: str | None = None
+    context_column: str | None = None
     reference_column: str | None = None
+    ignore_columns: list[str] | str | None = None
     subset: str | None = None
     split: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
 
 
 class Questions(NamedTuple):
@@ -53,34 +59,40 @@ class Questions(NamedTuple):
     extras: dict[str, list[Any]]
 
 
-def load_questions(settings: QuestionSettings) -> Questions:
-    named = {"prompt_column": settings.prompt_column, "label_column": settings.reference_column}
-    where = {"subset": settings.subset, "split": settings.split, "limit": settings.limit}
-    table = load_table(DataSettings(source=settings.source, **named | where))  # type: ignore[arg-type]
-    table.columns = {name: cells[: settings.limit] for name, cells in table.columns.items()}
-    prompt = find_column(table, "prompt", settings.prompt_column)
-    reference = find_column(table, "reference", settings.reference_column)
-    if prompt is None or reference is None:
-        role = "prompt" if prompt is None else "reference"
-        raise missing_column(table, f"column of {role}s", f"--data.{role}_column")
-    prompts = prompt_cells(table, prompt)
+def load_questions(data: Any) -> Questions:
+    """From a path, a DataFrame, a Dataset, a mapping of options or QuestionSettings."""
+    is_source = is_frame(data) or not isinstance(data, QuestionSettings | Mapping)
+    given = QuestionSettings(data) if is_source else coerce(QuestionSettings, data)
+    options = {field.name: getattr(given, field.name) for field in fields(given)}
+    settings = DataSettings(label_column=options.pop("reference_column"), **options)
+    table = load_table(settings)
+    table = table.take(range(len(table))[: settings.limit])
+
+    taken, used = [*settings.named_columns, *settings.ignored], {}
+    for role in ("prompt", "context", "reference"):
+        if column := find_column(table, role, getattr(given, f"{role}_column"), taken):
+            used[role] = column
+        elif role != "context":
+            raise missing_column(table, f"column of {role}s", f"--data.{role}_column")
+    extras = {name: cells for name, cells in table.columns.items() if name not in used.values()}
+    log.info("Columns: %s", describe_columns(used, extras))
+
+    prompts = prompt_cells(table, used["prompt"])
     if "" in prompts:
         raise InputError(
-            f"{table.where(prompts.index(''))}: {prompt!r} is empty. Fill it in or remove the row."
+            f"{table.where(prompts.index(''))}: {used['prompt']!r} is empty. Fill it in or remove "
+            "the row."
         )
-    references = [_references(table, reference, row) for row in range(len(prompts))]
-    extras = {
-        name: cells for name, cells in table.columns.items() if name not in (prompt, reference)
-    }
-    return Questions(list(map(Row, prompts)), references, extras)
+    contexts = context_cells(table, used["context"]) if "context" in used else [""] * len(table)
+    return Questions(
+        [Row(prompt, context=context) for prompt, context in zip(prompts, contexts, strict=True)],
+        [_references(table, used["reference"], row) for row in range(len(table))],
+        extras,
+    )
 
 
 def _references(table: Table, column: str, row: int) -> list[str]:
-    cell = table.columns[column][row]
-    if isinstance(cell, str) and cell.lstrip().startswith("["):  # a list that a CSV holds as text
-        with suppress(ValueError, SyntaxError):
-            # numpy prints no commas, and Python would join its strings into one.
-            cell = ast.literal_eval(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", cell.strip()))
+    cell = unpack(table.columns[column][row])
     if isinstance(cell, dict):  # SQuAD and TriviaQA
         cell = cell.get("text") or cell.get("aliases")
     found = [
@@ -91,35 +103,3 @@ def _references(table: Table, column: str, row: int) -> list[str]:
             f"{table.where(row)}: {column!r} has no reference answer. Fill it in or remove the row."
         )
     return [one for one in found if one]
-
-
-def normalise(text: str) -> str:
-    """Lower-case words, without accents, punctuation or the separators within a number."""
-    text = "".join(
-        c for c in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(c)
-    )
-    text = re.sub(
-        r"(?<=\d),(?=\d{3})|(?<=\w)['\u2019](?=\w)(?!s\b)|(?<=\b[^\W\d])\.(?=[^\W\d]\b)", "", text
-    )
-    # Chinese and Japanese have no spaces, so each of their characters is a word.
-    return " ".join(re.findall(r"\d+\.\d+|[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+", text))
-
-
-def lacks_reference(question: str, answer: str, references: Sequence[str]) -> bool:
-    """The default labeller: True unless some reference stands in the answer as whole words."""
-
-    def matches(reference: str) -> bool:
-        wanted, said = normalise(reference).split(), normalise(answer).split()
-        if not wanted:  # a reference that is all punctuation
-            return reference in answer
-        if set(wanted) - (articles := {"a", "an", "the"}):
-            wanted, said = (
-                [word for word in words if word not in articles] for words in (wanted, said)
-            )
-        return f" {' '.join(wanted)} " in f" {' '.join(said)} "
-
-    return not any(map(matches, references))
-
-
-def is_refusal(answer: str) -> bool:
-    return bool(REFUSAL.match(normalise(answer)[:200]))
