@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import functools
 import json
 import re
 import subprocess
@@ -140,6 +141,25 @@ def plain_states(network, ids):
         states = network(torch.tensor([list(ids)]).long(), output_hidden_states=True).hidden_states
     final = raw[0][0] if isinstance(raw[0], tuple) else raw[0]
     return torch.cat([*states[1:-1], final])
+
+
+@torch.no_grad()
+def greedy(network, prompt, count, ends=(1,)):
+    """The likeliest continuation of one row, read whole for each token."""
+    ids = list(map(int, prompt))
+    for _ in range(count):
+        token = int(network(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax())
+        if token in ends:
+            break
+        ids.append(token)
+    return ids[len(prompt) :]
+
+
+_usual_tokenizer = functools.cache(tokenizer)
+
+
+def decode(ids):
+    return _usual_tokenizer().decode(ids, skip_special_tokens=True).strip()
 
 
 def relative_error(found, expected):
