@@ -7,9 +7,10 @@ that text stands, no template can drop or reinterpret it, and rows of one shape 
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from layermix.core.errors import InputError
 from layermix.core.rows import Message, Row, Span
@@ -17,6 +18,7 @@ from layermix.core.rows import Message, Row, Span
 GROUNDED = "Use only this context.\n\n{context}\n\n"
 # Some chat templates write today's date, which would change every vector overnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
+MOST_FRAMES = 256
 
 _SLOT = re.compile(r"@@layermix:(\w+)@@")
 
@@ -51,7 +53,7 @@ class Layout:
         self.template, self.chat, self.version = template, chat, version
         self.places_context = "context" in names
         self._chat_template = _undated(chat.get_chat_template()) if chat else None
-        self._frame = lru_cache(256)(self._own_turn)
+        self._frames: dict[tuple[Message, ...], str] = {}
 
     def lead(self, row: Row) -> Lead:
         """Empty for a single text."""
@@ -84,7 +86,9 @@ class Layout:
             return Lead(text, "" if self.chat else " ", found, (), bool(self.chat))
         if not self.chat:
             return _fill(messages[0].content, " ", texts, opened=False)
-        frame = self._frame(tuple(messages))
+        frame = self._frames.get(tuple(messages)) or self._own_turn(messages)
+        if len(self._frames) < MOST_FRAMES:
+            self._frames[tuple(messages)] = frame
         stem = frame.rstrip(" ")
         return _fill(stem, frame[len(stem) :], texts, opened=True)
 
@@ -138,6 +142,20 @@ class Layout:
                 f'The model\'s chat template says "{error}". Change the messages, or use '
                 "--llm.format plain."
             ) from error
+
+
+def is_base_model(tokenizer: Any, config: Any) -> bool:
+    """Whether the model has a ChatML template, yet stops only at the end of a document.
+
+    Qwen's base models do. They never learned to end a turn, so their answers would run on.
+    """
+    if tokenizer.eos_token != "<|endoftext|>" or "<|im_end|>" not in str(tokenizer.chat_template):
+        return False
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    if tokenizer.eos_token in tokenizer.apply_chat_template(chat, tokenize=False):
+        return False
+    stops = np.ravel(getattr(config, "eos_token_id", None))
+    return tokenizer.convert_tokens_to_ids("<|im_end|>") not in stops
 
 
 def _slot(name: object) -> str:

@@ -37,18 +37,16 @@ class Splitter:
     """Tokenises with copies of a tokenizer that never change, so threads can share it."""
 
     def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
         self._core = deepcopy(tokenizer.backend_tokenizer)
         self._core.no_truncation()
         self._core.no_padding()
         self._core.encode_special_tokens = tokenizer.split_special_tokens
         self._core.post_processor = None  # it would trim the spaces from offsets
-        # Markers such as <think> are often not flagged as special, but the chat template has them.
-        template = str(tokenizer.chat_template or "")
-        self._controls = {
-            id: token.content
-            for id, token in tokenizer.added_tokens_decoder.items()
-            if token.special or (token.content.strip() and token.content in template)
-        }
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        # A copy of a tokenizer forgets `encode_special_tokens`.
+        return type(self), (self._tokenizer,)
 
     def split(self, texts: Sequence[Text], known: Sequence[Pieces] | None = None) -> list[Pieces]:
         """The tokens of each text. `known` are those of a beginning of it, which saves work."""
@@ -79,6 +77,8 @@ class Splitter:
     def _disarm(self, text: Text, stretch: Span, pieces: Pieces) -> Pieces:
         """With the control tokens that a user typed spelled out."""
         controls = [at for at, id in enumerate(pieces.ids.tolist()) if id in self._controls]
+        if not controls:
+            return pieces
         meant = [
             at
             for at, (start, end) in zip(controls, pieces.offsets[controls].tolist(), strict=True)
@@ -103,12 +103,57 @@ class Splitter:
         return Pieces(ids[len(lead) :], offsets[len(lead) :])
 
     @cached_property
+    def _controls(self) -> dict[int, str]:
+        # Markers such as <think> are often not flagged as special, but the chat template has them.
+        template = str(self._tokenizer.chat_template)
+        return {
+            id: token.content
+            for id, token in self._tokenizer.added_tokens_decoder.items()
+            if token.special or (token.content[0] in "<[" and token.content in template)
+        }
+
+    @cached_property
     def _literal(self) -> Any:
         core = deepcopy(self._core)
         core.add_special_tokens(list(self._controls.values()))
         core.add_tokens([AddedToken(_BREAK, normalized=False)])
         core.encode_special_tokens = True
         return core
+
+
+class PythonSplitter(Splitter):
+    """For a tokenizer written in Python, which gives no offsets. It reads each text whole."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def split(self, texts: Sequence[Text], known: Sequence[Pieces] | None = None) -> list[Pieces]:
+        found = []
+        for text in texts:
+            whole = Span(0, len(text.text))
+            pieces = self._locate(text.text, *whole)
+            found.append(self._disarm(text, whole, pieces) if text.typed else pieces)
+        return found
+
+    def _spell(self, text: str, start: int, end: int) -> Pieces:
+        return self._locate(text, start, end, split_special_tokens=True)
+
+    def _locate(self, text: str, start: int, end: int, **options: bool) -> Pieces:
+        """Look for each token's text after that of the one before."""
+        ids = self._tokenizer.encode(
+            text[start:end], add_special_tokens=False, verbose=False, **options
+        )
+        offsets: list[Span] = []
+        for count in range(1, len(ids) + 1):
+            # A character takes up to four tokens, which only decode together.
+            waiting = ids[len(offsets) : count]
+            piece = self._tokenizer.decode(waiting, clean_up_tokenization_spaces=False)
+            at = text.find(piece, start, min(start + len(piece) + MARGIN, end)) if piece else -1
+            if at >= 0 or len(waiting) == 4 or count == len(ids):
+                stop = min(max(at, start) + len(piece), end)
+                offsets += [Span(start, stop)] * len(waiting)
+                start = stop
+        return Pieces(np.array(ids, np.int32), np.array(offsets, np.int32).reshape(-1, 2))
 
 
 def _pieces(encoding: Any, shift: int) -> Pieces:

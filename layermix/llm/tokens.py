@@ -4,19 +4,23 @@ import logging
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import transformers
 import xxhash
 
 from layermix.core.errors import InputError
 from layermix.core.rows import Prompt, Row, Span
-from layermix.llm.layout import Layout, Lead
+from layermix.llm.layout import Layout, Lead, is_base_model
 from layermix.llm.settings import LLMSettings
-from layermix.llm.splitting import Pieces, Splitter, Text
+from layermix.llm.splitting import NO_PIECES, Pieces, PythonSplitter, Splitter, Text
 from layermix.llm.windows import Shares, closest, share, spread
 
-BATCH_ROWS = 64
+BATCH_ROWS, BATCH_CHARACTERS = 256, 500_000
+# A lead of this many characters is tokenised apart, once, and the latest few are remembered.
+LONG_LEAD, REMEMBERED = 500, 16
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +84,11 @@ class TextEncoder:
                 "Save the tokenizer's files beside the weights."
             )
         self._opening = sample["input_ids"][: sample["special_tokens_mask"].index(0)]
-        self._splitter = Splitter(tokenizer)
+        has_offsets = hasattr(tokenizer, "backend_tokenizer")
+        self._splitter = (Splitter if has_offsets else PythonSplitter)(tokenizer)
+        self._starts_by_offsets = has_offsets and layout > 1
+        self._recent: dict[Lead, Pieces] = {}
+        # What stands before a text of one token, where the tokenizer has no opening.
         marks = [tokenizer.bos_token_id, tokenizer.eos_token_id, sample["input_ids"][0]]
         self._filler = next(id for id in marks if id is not None)
 
@@ -93,15 +101,18 @@ class TextEncoder:
 
     def encode_prompts(self, rows: Sequence[Row], room: int) -> list[np.ndarray]:
         """The ids that come before each response, shortened so that `room` more tokens fit."""
+        no_room = InputError(
+            f"{room} new tokens leave no room for a prompt in rows of {self.max_length}. "
+            "Lower max_new_tokens."
+        )
+        if room + 1 >= self.max_length:
+            raise no_room
         prompts, shortened = [], 0
         for row, whole in zip(rows, self._unanswered(rows), strict=True):
             padded = whole.tokens._replace(ids=np.pad(whole.tokens.ids, (0, room)))
             fitted = self._fit(whole._replace(tokens=padded), row.question)
-            if len(fitted.ids) - fitted.start < room or room + 1 >= self.max_length:
-                raise InputError(
-                    f"{room} new tokens leave no room for a prompt in rows of {self.max_length}. "
-                    "Lower max_new_tokens."
-                )
+            if len(fitted.ids) - fitted.start < room:
+                raise no_room
             prompts.append(fitted.ids[: fitted.start])
             shortened += fitted.start < padded.start
         if shortened:
@@ -140,37 +151,46 @@ class TextEncoder:
             yield whole._replace(tokens=Tokens(ids[:start], start, context))
 
     def _wholes(self, rows: Sequence[Row], lead_only: bool = False) -> Iterator[_Whole]:
-        for first in range(0, len(rows), BATCH_ROWS):
-            batch = rows[first : first + BATCH_ROWS]
-            leads = self._leads(batch, first)
-            texts = [
-                self._text(lead, row.answer) for row, (lead, _) in zip(batch, leads, strict=True)
-            ]
-            known = [pieces for _, pieces in leads]
+        for numbers in _batches(rows):
+            leads = self._leads(rows, numbers)
+            known = self._known(leads)
+            texts = list(map(self._text, leads, (rows[number].answer for number in numbers)))
             found = known if lead_only else self._splitter.split(texts, known)
-            for at, (row, (lead, before), pieces) in enumerate(
-                zip(batch, leads, found, strict=True)
-            ):
-                whole = self._whole(row, lead, before, pieces)
-                if not (lead_only or (row.answer and len(whole.tokens.offsets))):
+            for number, lead, before, pieces in zip(numbers, leads, known, found, strict=True):
+                whole = self._whole(rows[number], lead, before, pieces)
+                if not (lead_only or len(whole.tokens.offsets)):
                     raise InputError(
-                        f"The response of row {first + at} (counted from 0) has no tokens. "
+                        f"The response of row {number} (counted from 0) has no tokens. "
                         "Fill it in or remove the row."
                     )
                 yield whole
 
-    def _leads(self, rows: Sequence[Row], first: int) -> list[tuple[Lead, Pieces]]:
-        """Each row's lead and its tokens, worked out once for rows that share it."""
+    def _leads(self, rows: Sequence[Row], numbers: range) -> list[Lead]:
         leads: dict[tuple[Prompt, str], Lead] = {}
-        for at, row in enumerate(rows, first):
+        for number in numbers:
+            row = rows[number]
             try:
                 if (row.prompt, row.context) not in leads:
                     leads[row.prompt, row.context] = self._layout.lead(row)
             except InputError as error:
-                raise InputError(f"Row {at} (counted from 0): {error}") from error
-        pieces = self._splitter.split([self._text(lead) for lead in leads.values()])
-        found = dict(zip(leads, zip(leads.values(), pieces, strict=True), strict=True))
-        return [found[row.prompt, row.context] for row in rows]
+                raise InputError(f"Row {number} (counted from 0): {error}") from error
+        return [leads[rows[number].prompt, rows[number].context] for number in numbers]
+
+    def _known(self, leads: Sequence[Lead]) -> list[Pieces]:
+        """The tokens of each lead alone, where they are needed or save work."""
+        recent = self._recent
+        wanted = [
+            lead
+            for lead in dict.fromkeys(leads)
+            if len(lead.text) >= LONG_LEAD or not self._starts_by_offsets
+        ]
+        new = [lead for lead in wanted if lead not in recent]
+        found = {lead: recent[lead] for lead in wanted if lead in recent}
+        found.update(zip(new, self._splitter.split(list(map(self._text, new))), strict=True))
+        # Replaced and never changed, so threads need no lock.
+        older = [item for item in recent.items() if item[0] not in found]
+        self._recent = dict([*older, *found.items()][-REMEMBERED:])
+        return [found.get(lead, NO_PIECES) for lead in leads]
 
     def _text(self, lead: Lead, answer: str = "") -> Text:
         text = lead.text + lead.gap + answer if answer else lead.text
@@ -179,24 +199,27 @@ class TextEncoder:
 
     def _whole(self, row: Row, lead: Lead, before: Pieces, pieces: Pieces) -> _Whole:
         ids, places = pieces
-        # A token that spans the boundary belongs to the response.
-        start = shared_length(before.ids, ids)
+        end = len(lead.text) + len(lead.gap)
+        # A token that spans the boundary belongs to the response, and so does the gap.
+        if self._starts_by_offsets:
+            after_lead = places[:, 0].searchsorted(len(lead.text))
+            start = int(min(after_lead, places[:, 1].searchsorted(end, "right")))
+        else:
+            start = shared_length(before.ids, ids)
         # A chat template writes its own opening, and --llm.template may have one.
         opened = lead.opened or ids[: len(self._opening)].tolist() == self._opening
         opening = [] if opened else self._opening
-        if self.layout > 1:
-            start = max(start, int(places[:, 1].searchsorted(len(lead.text), "right")))
+        if self.layout == 1:
+            start = len(self._opening) if opened and not lead.text else start
+        elif not (start or opening):
             # The state at position 0 is an attention sink, which no probe should read.
-            if not (start or opening):
-                start, opening = (1, []) if len(ids) > 1 else (0, [self._filler])
-        elif opened and not lead.text:
-            start = len(self._opening)
+            start, opening = (1, []) if len(ids) > 1 else (0, [self._filler])
         if opening:
             ids = np.concatenate([np.array(opening, np.int32), ids])
             places = np.concatenate([np.zeros((len(opening), 2), np.int32), places])
             start += len(opening)
         context = _covering(places[:start], lead.context[-1:] or lead.prompt)
-        offsets = _in_response(places[start:] - len(lead.text) - len(lead.gap), row)
+        offsets = _in_response(places[start:] - end, row)
         return _Whole(Tokens(ids, start, _past_sink(context), offsets), lead, places[:start])
 
     def _fit(self, whole: _Whole, topic: str) -> Tokens:
@@ -243,6 +266,15 @@ class TextEncoder:
         return Tokens(ids, start, (low, high), offsets[start - len(ids) :], cut=True)
 
 
+def _batches(rows: Sequence[Row]) -> Iterator[range]:
+    first = size = 0
+    for end, row in enumerate(rows, 1):
+        size += len(row.question) + len(row.context) + len(row.response)
+        if size >= BATCH_CHARACTERS or end in (first + BATCH_ROWS, len(rows)):
+            yield range(first, end)
+            first, size = end, 0
+
+
 def _covering(places: np.ndarray, spans: Sequence[Span]) -> range:
     """The tokens from the first of `spans` to the last."""
     if not spans:
@@ -266,10 +298,23 @@ def _in_response(offsets: np.ndarray, row: Row) -> np.ndarray:
 def make_encoder(
     settings: LLMSettings, tokenizer: Any, config: Any, plain_template: str, layout: int = 2
 ) -> TextEncoder:
+    if layout > 1 and type(tokenizer).__name__ == "MistralCommonBackend":
+        # transformers prefers it when mistral-common is installed, and it has no chat template.
+        folder = Path(settings.name).expanduser()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder if folder.is_dir() else settings.name, revision=settings.revision, mistral_format=False
+        )
     has_template = bool(tokenizer.chat_template)
     if settings.format == "chat" and not has_template:
         raise InputError(f"{settings.name} has no chat template. Use --llm.format plain.")
     chat = has_template and settings.format != "plain"
+    if chat and settings.format == "auto" and layout > 1 and is_base_model(tokenizer, config):
+        log.info(
+            "%s does not stop at the end of a turn, so it is read as a base model, in the plain "
+            "format. --llm.format chat uses its chat template.",
+            settings.name,
+        )
+        chat = False
     format: Literal["plain", "chat"] = "chat" if chat else "plain"
     template = settings.template or ("{prompt}" if chat else plain_template)
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
