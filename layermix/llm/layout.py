@@ -57,8 +57,8 @@ class Layout:
 
     def lead(self, row: Row) -> Lead:
         """Empty for a single text."""
-        is_chat = bool(self.chat and row.prompt) and not isinstance(row.prompt, str)
-        turns = list(row.prompt) if is_chat else [Message("user", self.unwrap(row.question))]
+        chat = row.prompt if self.chat and not isinstance(row.prompt, str) else ()
+        turns = list(chat) or [Message("user", self.unwrap(row.question))]
         texts: dict[str, str] = {}
 
         def slot(name: object, text: str) -> str:
@@ -71,13 +71,14 @@ class Layout:
         asking = max((at for at, (role, _) in enumerate(turns) if role == "user"), default=None)
         messages = []
         for at, (role, content) in enumerate(turns):
-            if at == asking and (self.version > 1 or context or not is_chat):
-                text = self.unwrap(content) if is_chat else content
+            # Version 1 left the turns of a chat outside the template.
+            if at == asking and (self.version > 1 or context or not chat):
+                text = self.unwrap(content) if chat else content
                 messages.append(Message(role, self._user_turn(slot(at, text), context)))
             else:
                 messages.append(Message(role, slot(at, content)))
 
-        if not (is_chat or messages[0].content):
+        if not (chat or messages[0].content):
             return Lead("")
         if self.version == 1:
             text = self._render(messages, ask=True) if self.chat else messages[0].content
@@ -154,7 +155,7 @@ def is_base_model(tokenizer: Any, config: Any) -> bool:
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     if tokenizer.eos_token in tokenizer.apply_chat_template(chat, tokenize=False):
         return False
-    stops = np.ravel(getattr(config, "eos_token_id", None))
+    stops = np.ravel(getattr(config, "eos_token_id", []))
     return tokenizer.convert_tokens_to_ids("<|im_end|>") not in stops
 
 

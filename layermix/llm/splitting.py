@@ -126,6 +126,9 @@ class PythonSplitter(Splitter):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._controls = dict(
+            zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True)
+        )
 
     def split(self, texts: Sequence[Text], known: Sequence[Pieces] | None = None) -> list[Pieces]:
         found = []

@@ -301,9 +301,12 @@ def make_encoder(
     if layout > 1 and type(tokenizer).__name__ == "MistralCommonBackend":
         # transformers prefers it when mistral-common is installed, and it has no chat template.
         folder = Path(settings.name).expanduser()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder if folder.is_dir() else settings.name, revision=settings.revision, mistral_format=False
+        usual = transformers.AutoTokenizer.from_pretrained(
+            folder if folder.is_dir() else settings.name,
+            revision=settings.revision,
+            mistral_format=False,
         )
+        tokenizer = usual if usual.chat_template else tokenizer
     has_template = bool(tokenizer.chat_template)
     if settings.format == "chat" and not has_template:
         raise InputError(f"{settings.name} has no chat template. Use --llm.format plain.")
