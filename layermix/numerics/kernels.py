@@ -1,41 +1,28 @@
-"""Two things that torch does slowly on a CPU."""
+"""Things that torch does slowly on a CPU."""
 
 import math
-import weakref
-from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+# The operator is private to torch. Without it, every product takes the public route.
 HAS_ONEDNN = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-
-
-_spare: deque[np.ndarray] = deque(maxlen=2)
 
 
 def allocate(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """`torch.empty`, without the page faults that cost more than a copy into it.
-
-    numpy asks for huge pages, and memory that no tensor uses any longer serves the next batch.
-    """
+    """`torch.empty` on huge pages, which numpy asks for: small ones cost more than a copy."""
     size = math.prod(shape) * dtype.itemsize
     if size < 2**22 or torch.device(device).type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    try:
-        memory = _spare.pop()
-    except IndexError:
-        memory = np.empty(0, np.uint8)
-    memory = memory if len(memory) == size else np.empty(size, np.uint8)
-    lent = memory[:]
-    if size <= 2**27:
-        weakref.finalize(lent, _spare.append, memory)
-    return torch.from_numpy(lent).view(dtype).view(shape)
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -56,6 +43,12 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
     b = b if b.T.is_contiguous() else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
+
+
+def bfloat16_pays(matrix: Tensor) -> bool:
+    """Whether it is large, and on a CPU that multiplies bfloat16 natively, at twice the speed."""
+    native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return bool(native) and matrix.is_cpu and matrix.numel() >= 2**20
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
