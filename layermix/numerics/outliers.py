@@ -39,11 +39,12 @@ def distances(centred: Tensor, first: int = 0) -> Tensor:
     return lengths
 
 
-def reach(lengths: Tensor, masks: Tensor) -> Tensor:
+def reach(lengths: Tensor, masks: Tensor | None = None) -> Tensor:
     """(..., 1, problem) how far each mask's rows extend, less the furthest one and 1% more.
 
-    `lengths` is (..., row, 1) and `masks` is (row, problem).
+    `lengths` is (..., row, 1) and `masks` is (row, problem), or None for all rows.
     """
+    masks = lengths.new_ones(lengths.shape[-2:], dtype=torch.bool) if masks is None else masks
     counts = masks.sum(dim=0, keepdim=True)
     ranks = (1 + counts // 100).minimum(counts - 1).clamp_min(0)
     furthest = (lengths * masks).topk(int(ranks.max()) + 1, dim=-2).values
@@ -59,8 +60,7 @@ def wild_rows(hidden: Tensor) -> Tensor:
     """(row,) which of (row, ...) `hidden` are wild. Rows that cannot be used are refused."""
     rows = hidden.reshape(len(hidden), -1)
     lengths = distances(rows - centre_of(rows))
-    everyone = torch.ones_like(lengths, dtype=torch.bool)
-    return is_wild(lengths, reach(lengths, everyone))[:, 0] & (len(rows) >= FEWEST)
+    return is_wild(lengths, reach(lengths))[:, 0] & (len(rows) >= FEWEST)
 
 
 def tame(logits: np.ndarray) -> np.ndarray:
@@ -69,6 +69,6 @@ def tame(logits: np.ndarray) -> np.ndarray:
         return logits
     centre = np.median(logits, axis=-1, keepdims=True)
     lengths = torch.from_numpy(np.abs(logits - centre))[..., None]
-    reached = reach(lengths, torch.ones(logits.shape[-1], 1, dtype=torch.bool))[..., 0].numpy()
+    reached = reach(lengths)[..., 0].numpy()
     fence = np.where(reached > 0, 2 * reached, np.inf)
     return logits.clip(centre - fence, centre + fence)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from layermix.numerics.kernels import allocate
+from layermix.numerics.outliers import FEWEST, centre_of, distances, is_wild, reach
 
 
 class Scaler(nn.Module):
@@ -34,13 +35,25 @@ class Scaler(nn.Module):
         return torch.sub(hidden, self.mean, out=out).div_(self.scale)
 
     def fit(self, chunks: Iterable[Tensor]) -> None:
-        """One pass over (chunk, site, width) pieces, merged by Chan's formula."""
+        """One pass over (chunk, site, width) pieces, merged by Chan's formula.
+
+        Wild rows do not count, or one of them would squeeze all others into a point.
+        """
         count, mean, squares = 0, torch.zeros_like(self.mean), torch.zeros_like(self.mean)
+        seen, reached = 0, self.mean.new_zeros(())
         for chunk in chunks:
-            if not count:  # measured from the first row, a constant channel is exactly zero
-                self.mean.copy_(chunk[0])
+            if not seen:  # measured from a median, a constant channel is exactly zero
+                self.mean.copy_(centre_of(chunk.reshape(len(chunk), -1)).view_as(self.mean))
             chunk = chunk.to(self.mean.device).sub(self.mean).to(self.mean.dtype)
-            chunk_mean, size = chunk.mean(dim=0), len(chunk)
+            lengths = distances(chunk.reshape(len(chunk), -1), seen)
+            seen += len(chunk)
+            if len(chunk) >= FEWEST:
+                reached = reached.maximum(reach(lengths))
+            if (wild := is_wild(lengths, reached)[:, 0]).any():
+                chunk = chunk[~wild]
+            if not (size := len(chunk)):
+                continue
+            chunk_mean = chunk.mean(dim=0)
             shift = chunk_mean - mean
             squares += chunk.sub_(chunk_mean).square_().sum(dim=0)
             squares += shift.square() * (count * size / (count + size))
