@@ -1,3 +1,6 @@
+import runpy
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -7,15 +10,18 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from torch.overrides import TorchFunctionMode
 
-from layermix.datamodules import ActivationDataModule
+from layermix import InputError
 from layermix.datamodules.activations import Activations
-from layermix.numerics.kernels import product
-from layermix.numerics.solver import fit_logistic
-from layermix.probes import L2LR
+from layermix.numerics import algebra, directions, kernels
+from layermix.numerics.kernels import allocate, product
+from layermix.numerics.metrics import auroc, unit_ranks
+from layermix.numerics.outliers import wild_rows
+from layermix.numerics.scaler import Scaler
+from layermix.numerics.solver import ROUGH, fit_logistic, fit_path
 from layermix.probes.layer_scores import score_layers
 from tests import tiny
-from tests.test_probes import fit_predict
 
 
 def reference(C):
@@ -50,11 +56,7 @@ def test_l2lr_matches_scikit_learn(case, shape, C):
     if case == "huge":
         x[:, 0] += 1e5
         x[:, 1] *= 1e5
-    train = np.arange(len(x)) % 4 > 0
-    data = ActivationDataModule(x[:, None], labels).subset(train, np.arange(len(x)))
-    model = reference(C).fit(x[train].astype(np.float64), labels[train])
-    expected = model.predict_proba(x.astype(np.float64))[:, 1]
-    assert np.abs(expit(fit_predict(L2LR(C), data)) - expected).max() < 2e-3
+    assert worst_gap(x, labels, np.arange(len(x))[:, None] % 4 > 0, C) < 2e-3
 
 
 def test_barely_separable_rows_converge_under_a_vanishing_penalty(caplog):
@@ -80,7 +82,7 @@ def test_a_wild_test_row_changes_no_other_score():
     x, labels = correlated(200, 20)
     x[:, 0] = 3.0
     x[0, :2] = 1e6
-    masks = np.stack([np.arange(200) > 0, np.arange(200) % 3 != 1], axis=1)
+    masks = np.stack([np.arange(200) > 0, np.arange(200) % 3 > 0], axis=1)
     assert worst_gap(x, labels, masks, 0.01) < 2e-3
 
 
@@ -131,3 +133,159 @@ def test_a_fast_product_equals_torchs_in_any_layout(layout, lead):
 def test_a_large_batch_of_problems_matches_scikit_learn():
     x, labels = correlated(1500, 800)
     assert worst_gap(x, labels, np.arange(1500)[:, None] % 3 != np.arange(3), 0.001) < 2e-3
+
+
+def folded(rows, width, folds=3):
+    x, labels = map(torch.from_numpy, correlated(rows, width))
+    return x, labels, torch.arange(rows)[:, None] % folds != torch.arange(folds)
+
+
+class Chunked:
+    def __init__(self, x, rows):
+        self.x, self.rows, self.shape, self.passes = x, rows, x.shape, 0
+
+    def __iter__(self):
+        yield from self.x.split(self.rows)
+        self.passes += 1
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("factor", [1e2, 1e4, 1e10])
+@pytest.mark.parametrize("row", [0, 133])
+def test_a_fit_with_a_wild_row_is_the_fit_without_it(row, factor, streamed):
+    x, labels, _ = folded(400, 20)
+    others = np.arange(400) != row
+    model = reference(0.01).fit(x[others].double().numpy(), labels[others].numpy())
+    x[row] *= factor
+    found = fit_logistic(Chunked(x, 64) if streamed else x, labels, None, 0.01).logits[others, 0]
+    expected = model.decision_function(x[others].double().numpy())
+    assert found.numpy() == pytest.approx(expected, abs=5e-3)
+    assert wild_rows(x).nonzero().tolist() == [[row]]
+
+
+def test_a_rare_class_that_lies_far_off_is_not_wild():
+    x, labels = correlated(1000, 5, rate=0.004)
+    x[labels == 1] += 1000
+    assert worst_gap(x, labels, np.ones((1000, 1), dtype=bool), 0.01) < 2e-3
+
+
+@pytest.mark.parametrize("row", [0, 200, 512])
+def test_a_wild_row_does_not_move_the_scaler(row):
+    x = folded(513, 20)[0]
+    expected = StandardScaler().fit(np.delete(x.double().numpy(), row, axis=0))
+    x[row] *= 1e4
+    scaler = Scaler.of(x)
+    assert scaler.mean.numpy() == pytest.approx(expected.mean_, abs=1e-4)
+    assert scaler.scale.numpy() == pytest.approx(expected.scale_, rel=1e-4)
+
+
+@pytest.mark.parametrize("value", [1e30, torch.inf, torch.nan])
+def test_values_that_cannot_be_used_are_refused_with_their_row(value):
+    x, labels, masks = folded(400, 20)
+    x[399, 3] = value
+    for source in (x, x[None], Chunked(x, 64)):
+        with pytest.raises(InputError, match="Row 399 "):
+            fit_logistic(source, labels, masks, 0.01)
+    with pytest.raises(InputError, match="Row 399 "):
+        Scaler.of(x)
+
+
+@pytest.mark.parametrize("C", [1e-3, 1.0, 100.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("folds", [1, 3])
+def test_chunks_give_the_answer_of_the_whole_matrix(folds, dtype, C):
+    x, labels, masks = folded(900, 60)
+    order, masks = labels.argsort(), masks[:, :folds]  # so that a chunk holds one class
+    x, labels = x[order].to(dtype), labels[order]
+    whole, chunked = (fit_logistic(source, labels, masks, C) for source in (x, Chunked(x, 250)))
+    assert (whole.logits.sigmoid() - chunked.logits.sigmoid()).abs().max() < 2e-3
+    again = ((x.float()[..., None] - chunked.mean) / chunked.scale * chunked.weight).sum(dim=1)
+    assert torch.allclose(again + chunked.bias, chunked.logits, atol=1e-3)
+
+
+class Calls(TorchFunctionMode):
+    """Records each function's name, arguments and result."""
+
+    def __enter__(self):
+        self.seen = []
+        return super().__enter__()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.seen.append((function.__name__, args, result))
+        return result
+
+
+def test_chunks_take_about_one_pass_a_step_and_are_never_held_whole():
+    x, labels, _ = folded(20_000, 200)
+    with Calls() as calls:
+        fit_logistic(x, labels, None, 0.001)
+    steps = sum(name == "matmul" and args[0].shape == x.shape for name, args, _ in calls.seen)
+    source = Chunked(x.bfloat16(), 1000)
+    with Calls() as calls:
+        fit_logistic(source, labels, None, 0.001)
+    assert 3 < steps < source.passes <= steps + 4
+    made = [result.numel() for *_, result in calls.seen if isinstance(result, torch.Tensor)]
+    assert max(made) < x.numel()
+
+
+def test_chunks_that_cannot_be_replayed_are_refused():
+    x, labels, _ = folded(100, 5)
+    source = Chunked(x[:90], 30)
+    source.shape = x.shape
+    with pytest.raises(ValueError, match="90 of 100 rows"):
+        fit_logistic(source, labels, None, 1)
+
+
+def test_a_path_gives_each_fit_and_a_rough_one_comes_close():
+    (x, labels, masks), grid = folded(2000, 600), [0.001, 0.005, 0.025]
+    paths = fit_path(x, labels, masks, grid), fit_path(x, labels, masks, grid, ROUGH)
+    for C, exact, rough in zip(grid, *paths, strict=True):
+        alone = fit_logistic(x, labels, masks, C).logits
+        assert (exact.logits.sigmoid() - alone.sigmoid()).abs().max() < 2e-3
+        assert (rough.logits - alone).std() < 0.1 * alone.std()
+
+
+def test_even_a_rough_fit_is_untouched_by_the_labels_of_other_rows():
+    x, labels, masks = folded(600, 300)
+    flipped = labels.where(masks[:, 0], 1 - labels)
+    first, second = (fit_path(x, y, masks, [0.001, 0.025], ROUGH)[1] for y in (labels, flipped))
+    assert torch.equal(first.logits[:, 0], second.logits[:, 0])
+    assert not torch.allclose(first.logits[:, 1], second.logits[:, 1], atol=0.1)
+
+
+def test_no_operator_is_used_that_deterministic_cuda_refuses():
+    x, labels, masks = folded(300, 40)
+    x[5] *= 1e4
+    with Calls() as calls:
+        for source in (x, Chunked(x, 100)):
+            fit = fit_logistic(source, labels, masks, 0.01)
+        auroc(fit.logits.T, labels, masks.T)
+        unit_ranks(x[:, 0])
+        z = Scaler.of(x)(x)[~wild_rows(x)][6:]
+        algebra.principal_axes(z, 2)
+        directions.fisher(z, labels[7:])
+        for direction in ("partial_least_squares", "contrast", "generalised_contrast"):
+            getattr(directions, direction)(z, labels[7:], 2)
+    # From the documentation of `torch.use_deterministic_algorithms`.
+    refused = {"median", "nanmedian", "kthvalue", "histc", "bincount", "put", "scatter_reduce"}
+    assert not refused & {name.rstrip("_") for name, *_ in calls.seen}
+    sums = [result for name, _, result in calls.seen if name.startswith("cumsum")]
+    assert sums and not any(result.is_floating_point() for result in sums)
+
+
+def test_the_private_operator_is_there_and_products_do_without_it(monkeypatch):
+    a, b = torch.randn(700, 600), torch.randn(600, 48)
+    if torch.backends.mkldnn.is_available():
+        assert torch.allclose(kernels._onednn(a, b), a @ b, atol=1e-3)
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    without = runpy.run_path(kernels.__file__)
+    assert not without["HAS_ONEDNN"] and torch.equal(without["product"](a, b), a @ b)
+
+
+def test_allocated_memory_is_given_back():
+    tracemalloc.start()
+    allocate((2**22,), torch.float32)
+    held, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2**20 < 2**24 <= most

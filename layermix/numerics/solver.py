@@ -1,15 +1,15 @@
 """Many standardised L2 logistic regressions on one matrix, solved together.
 
 The objective is scikit-learn's: the summed log loss plus ‖w‖²/2C, with a free intercept. A problem
-is a mask over the rows. Its own mean and scale fold into its weights, so no fold copies the data,
-and one L-BFGS step for all problems costs two matrix products.
+is a mask over the rows, less any that are wild. One L-BFGS step for all problems costs two matrix
+products, or one pass over a matrix that comes in chunks.
 
 Shapes: `...` is any number of layers, and the last axis is always the problem.
 """
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,12 +17,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from layermix.numerics.kernels import allocate, product
+from layermix.numerics.kernels import product
+from layermix.numerics.outliers import centre_of, spaced
+from layermix.numerics.standardised import Chunks, Standardised, dot
 
 TOLERANCE = 0.04
+ROUGH = 2.0
+"""A tolerance that leaves logits within a tenth of their spread: enough to choose among fits."""
+FEWEST_STEPS = 3  # a first step can be short because it knows no curvature
 MAX_STEPS = 10_000  # barely separable rows under a vanishing penalty take thousands
 HISTORY = 10
 RANK = 96
+NEAR = 0.7  # how far from its trial length a streamed step may end, as a share of it
 
 log = logging.getLogger(__name__)
 
@@ -38,60 +44,55 @@ class Solution(NamedTuple):
 
 
 def fit_logistic(
-    hidden: Tensor, labels: Tensor, masks: Tensor | None, C: float | Tensor
+    hidden: Tensor | Chunks,
+    labels: Tensor,
+    masks: Tensor | None,
+    C: float | Tensor,
+    tolerance: float = TOLERANCE,
 ) -> Solution:
     """Fit one regression per mask.
 
     Args:
-        hidden: (..., row, width), in any float type.
+        hidden: (..., row, width), in any float type, or the chunks of one matrix.
         labels: (row,) 0 or 1.
         masks: (row, problem), True for a problem's training rows, which hold both classes.
             None is one problem on all rows.
         C: The inverse penalty, one for all or (problem,).
+        tolerance: The default matches scikit-learn. `ROUGH` will do for choosing among fits.
+    """
+    return fit_path(hidden, labels, masks, [C], tolerance)[0]
+
+
+def fit_path(
+    hidden: Tensor | Chunks,
+    labels: Tensor,
+    masks: Tensor | None,
+    grid: Sequence[float | Tensor],
+    tolerance: float = TOLERANCE,
+) -> list[Solution]:
+    """`fit_logistic` at each C of `grid`.
+
+    The fits share their preparation, and each starts from the one before, so let C rise.
     """
     masks = torch.ones(len(labels), 1, dtype=torch.bool) if masks is None else masks
     count = masks.shape[1]
     # BLAS is up to ten times faster on whole blocks of columns, so spare ones repeat a problem.
-    padded = count if count == 1 else count + -count % 16
-    columns = torch.arange(padded, device=hidden.device) % count
-    with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
-        weights = masks.to(hidden.device, torch.float32)[:, columns]
-        penalty = 1 / torch.as_tensor(C).to(weights).expand(count)[columns]
-        data = _Standardised(hidden, weights)
-        theta, logits = _minimise(data, labels.to(weights)[:, None], weights, penalty)
-    scale = torch.where(data.inverse_scale > 0, 1 / data.inverse_scale, 1)
-    parts = data.centre + data.mean, scale, theta[..., :-1, :], theta[..., -1:, :], logits
-    return Solution(*(part[..., :count] for part in parts))
-
-
-class _Standardised:
-    """Each problem's standardised matrix, with a column of ones, as a linear operator."""
-
-    def __init__(self, hidden: Tensor, weights: Tensor) -> None:
-        # Raw second moments cancel in float32 when a channel is huge. A median centres it, and
-        # unlike a mean it is not dragged off by an outlier that some problems never see.
-        centre = _spread(hidden, 33).float().median(dim=-2, keepdim=True).values
-        self.x, self.centre = allocate(hidden.shape, torch.float32, hidden.device), centre.mT
-        torch.sub(hidden, centre, out=self.x)
-        share = weights / weights.sum(dim=0)
-        self.mean = product(self.x.mT, share)
-        square = torch.zeros_like(self.mean)
-        for rows, part in zip(self.x.split(256, dim=-2), share.split(256), strict=True):
-            square += product(rows.square().mT, part)
-        variance = square - self.mean.square()
-        # A constant column gets scale 1 and weight 0, as in scikit-learn.
-        self.inverse_scale = torch.where(variance > 1e-5 * square, variance.rsqrt(), 0)
-
-    def forward(self, theta: Tensor) -> Tensor:
-        """(..., width + 1, problem) parameters to (..., row, problem) logits."""
-        raw = theta[..., :-1, :] * self.inverse_scale
-        return product(self.x, raw).add_(theta[..., -1:, :] - _dot(self.mean, raw))
-
-    def backward(self, residual: Tensor) -> Tensor:
-        """The transpose of `forward`."""
-        total = residual.sum(dim=-2, keepdim=True)
-        raw = product(self.x.mT, residual) - self.mean * total
-        return torch.cat([raw * self.inverse_scale, total], dim=-2)
+    columns = torch.arange(count if count == 1 else count + -count % 16) % count
+    # Raw second moments cancel in float32 when a channel is huge. A median centres it, and unlike
+    # a mean it is not dragged off by an outlier.
+    centre = centre_of(hidden if isinstance(hidden, Tensor) else next(iter(hidden))).detach()
+    solutions = []
+    with torch.no_grad(), torch.autocast(centre.device.type, enabled=False):
+        data = Standardised(hidden, centre, labels, masks[:, columns], rough=tolerance >= ROUGH)
+        descent = _Descent(data, labels.to(data.weights)[:, None])
+        mean = centre.mT + data.mean
+        scale = torch.where(data.inverse_scale > 0, 1 / data.inverse_scale, 1)
+        for C in grid:
+            descent.minimise(1 / torch.as_tensor(C).to(mean).expand(count)[columns], tolerance)
+            weight, bias = descent.theta[..., :-1, :], descent.theta[..., -1:, :]
+            parts = mean, scale, weight, bias, descent.logits
+            solutions.append(Solution(*(part[..., :count] for part in parts)))
+    return solutions
 
 
 class _Preconditioner:
@@ -100,78 +101,119 @@ class _Preconditioner:
     It moves no optimum, so all problems share it, whichever rows they train on.
     """
 
-    def __init__(self, data: _Standardised, penalty: Tensor) -> None:
-        sample = _spread(data.x, 8 * RANK)
-        sample -= sample.mean(dim=-2, keepdim=True)
+    def __init__(self, data: Standardised) -> None:
+        sample = data.sample - data.sample.mean(dim=-2, keepdim=True)
         sample *= data.inverse_scale.amin(dim=-1)[..., None, :] / sample.shape[-2] ** 0.5
-        sketch = torch.linalg.qr(product(sample, _spread(sample, min(RANK, sample.shape[-1])).mT)).Q
+        sketch = torch.linalg.qr(product(sample, spaced(sample, min(RANK, sample.shape[-1])).mT)).Q
         projected = product(sketch.mT, sample)
         values, vectors = torch.linalg.eigh(projected @ projected.mT)
         # The floor keeps the operator positive definite in float32.
         self.values = values.clamp_min(1e-4 * values[..., -1:] + 1e-12)[..., None]
         self.basis = projected.mT @ vectors / self.values.mT.sqrt()
-        self.penalty, self.live = penalty, data.inverse_scale > 0
+        self.live = data.inverse_scale > 0
 
-    def __call__(self, gradient: Tensor, curvature: Tensor) -> Tensor:
-        inverse = 1 / (self.penalty + curvature * self.values)
+    def __call__(self, gradient: Tensor, penalty: Tensor, curvature: Tensor) -> Tensor:
+        inverse = 1 / (penalty + curvature * self.values)
         rest, weight = inverse[..., :1, :], gradient[..., :-1, :]
         weight = weight * rest + self.basis @ ((inverse - rest) * (self.basis.mT @ weight))
         return torch.cat([weight * self.live, gradient[..., -1:, :] / curvature], dim=-2)
 
 
-def _minimise(
-    data: _Standardised, labels: Tensor, weights: Tensor, penalty: Tensor
-) -> tuple[Tensor, Tensor]:
-    """L-BFGS from the base rate. Returns the parameters and their logits."""
-    precondition = _Preconditioner(data, penalty)
-    ridge = F.pad(penalty.expand(data.mean.shape[-2:]), (0, 0, 0, 1))
-    theta = F.pad(torch.zeros_like(data.mean), (0, 0, 0, 1))
-    theta[..., -1:, :] = (_dot(weights, labels) / weights.sum(dim=0)).logit()
-    logits = theta[..., -1:, :] + torch.zeros_like(weights)
+class _Descent:
+    """L-BFGS from the base rate, which can go on under another penalty.
 
-    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY)
-    step = previous = torch.zeros_like(theta)
-    active = torch.ones_like(theta[..., :1, :], dtype=torch.bool)
-    for count in range(1, MAX_STEPS + 1):
-        p = logits.sigmoid()
-        gradient = data.backward((p - labels) * weights).addcmul_(ridge, theta)
-        if count > 1:
-            change = gradient - previous
-            bend = _dot(step, change)
-            history.append((step, change, torch.where(bend > 1e-30, 1 / bend, 0)))
-        curvature = _dot(p * (1 - p), weights).clamp_min(1e-6)
-        direction = _two_loop(-gradient, history, partial(precondition, curvature=curvature))
+    Each problem searches and stops on its own, so no label of another's rows can reach it.
 
-        moves, pull = data.forward(direction), ridge * direction
-        length = active * _line_search(
-            logits, moves, labels, weights, _dot(pull, theta), _dot(pull, direction)
-        )
-        step, previous, moves = length * direction, gradient, length * moves
-        theta, logits = theta + step, logits + moves
-        # The slower a problem converges, the further it still is from the optimum after a step
-        # of a given size. Each stops on its own, so no fold's result depends on another's.
-        largest = (moves.abs() / logits.abs().clamp_min(1)).amax(dim=-2, keepdim=True)
-        active &= largest * count > TOLERANCE
-        if not active.any():
-            break
-    else:
+    Attributes:
+        theta: (..., width + 1, problem) the weights, and then the bias.
+        logits: (..., row, problem) those of `theta`.
+        gradient: That of the loss alone at `theta`, if it is known yet.
+    """
+
+    def __init__(self, data: Standardised, labels: Tensor) -> None:
+        self.data, self.labels, self.precondition = data, labels, _Preconditioner(data)
+        self.theta = F.pad(torch.zeros_like(data.mean), (0, 0, 0, 1))
+        rate = dot(data.weights, labels) / data.weights.sum(dim=-2, keepdim=True)
+        self.theta[..., -1:, :] = rate.logit()
+        self.logits = self.theta[..., -1:, :] + torch.zeros_like(data.weights)
+        self.gradient: Tensor | None = None
+        self.trial = torch.ones_like(self.theta[..., :1, :])
+
+    def minimise(self, penalty: Tensor, tolerance: float) -> None:
+        data, history = self.data, deque[_Pair](maxlen=HISTORY)
+        ridge = F.pad(penalty.expand(data.mean.shape[-2:]), (0, 0, 0, 1))
+        active = torch.ones_like(self.trial, dtype=torch.bool)
+        step = previous = torch.zeros_like(self.theta)
+        for count in range(1, MAX_STEPS + 1):
+            if self.gradient is None:
+                self.gradient = data.backward(self._residual(self.logits))
+            gradient = self.gradient.addcmul(ridge, self.theta)
+            if count > 1:
+                bend = dot(step, change := gradient - previous)
+                history.append(_Pair(step, change, torch.where(bend > 1e-30, 1 / bend, 0)))
+            p = self.logits.sigmoid()
+            curvature = dot(p.addcmul_(p, p, value=-1), data.weights).clamp_min(1e-6)
+            precondition = partial(self.precondition, penalty=penalty, curvature=curvature)
+            direction, previous = _two_loop(-gradient, history, precondition), gradient
+            step, moves = self._advance(direction, ridge * direction, active)
+            if count < FEWEST_STEPS:
+                continue
+            # The slower a problem converges, the further it still is from the optimum after a step
+            # of a given size.
+            moves.abs_().div_(self.logits.abs().clamp_min_(1))
+            active &= moves.amax(dim=-2, keepdim=True) * count > tolerance
+            if not active.any():
+                return
         log.warning("Logistic regression did not converge in %d steps. Lower C.", MAX_STEPS)
-    return theta, logits
+
+    def _advance(self, direction: Tensor, pull: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+        """Take the best step along `direction`. Returns it, and how it moved the logits."""
+        data, ahead = self.data, None
+        if data.streamed:
+            moves, ahead = data.there_and_back(direction, self._trial_residual)
+        else:
+            moves = data.forward(direction)
+        slope, bend = dot(pull, self.theta), dot(pull, direction)
+        length = active * _line_search(self.logits, moves, self.labels, data.weights, slope, bend)
+        step = length * direction
+        self.theta, self.logits = self.theta + step, self.logits + moves.mul_(length)
+
+        # The best length is known only when a pass is over, so the pass took the gradient at a
+        # trial length. If that was near, interpolating spares a second pass, and its error fades.
+        ratio, self.trial = length / self.trial, length.where(length > 0, self.trial)
+        behind, self.gradient = self.gradient, None
+        if ahead is not None and behind is not None and ((ratio - 1).abs() < NEAR)[active].all():
+            self.gradient = behind.lerp(ahead, ratio)
+        return step, moves
+
+    def _residual(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
+        return logits.sigmoid().sub_(self.labels[rows]).mul_(self.data.weights[..., rows, :])
+
+    def _trial_residual(self, rows: slice, moves: Tensor) -> Tensor:
+        return self._residual(self.logits[rows] + self.trial * moves, rows)
+
+
+class _Pair(NamedTuple):
+    """A step, the change that it made in the gradient, and one over their inner product."""
+
+    step: Tensor
+    change: Tensor
+    rho: Tensor
 
 
 def _two_loop(
     vector: Tensor,
-    history: deque[tuple[Tensor, Tensor, Tensor]],
+    history: deque[_Pair],
     precondition: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """L-BFGS's inverse Hessian times `vector` (Nocedal and Wright, algorithm 7.4)."""
     factors = []
     for step, change, rho in reversed(history):
-        factors.append(rho * _dot(step, vector))
+        factors.append(rho * dot(step, vector))
         vector.addcmul_(factors[-1], change, value=-1)
     vector = precondition(vector)
     for (step, change, rho), factor in zip(history, reversed(factors), strict=True):
-        vector.addcmul_(factor - rho * _dot(change, vector), step)
+        vector.addcmul_(factor - rho * dot(change, vector), step)
     return vector
 
 
@@ -185,7 +227,7 @@ def _line_search(
     weighted = weights * moves
     squared = weighted * moves
     length = low = torch.zeros_like(slope)
-    high = torch.full_like(slope, torch.inf)
+    high, settled = torch.full_like(slope, torch.inf), torch.zeros_like(slope, dtype=torch.bool)
     for _ in range(20):
         p = torch.addcmul(logits, length, moves).sigmoid_()
         # In place: a new array of this size costs more than the arithmetic on it.
@@ -194,18 +236,8 @@ def _line_search(
         low, high = length.where(first < 0, low), length.where(first >= 0, high)
         guess = length - first / second.clamp_min(1e-30)
         guess = guess.where((guess >= low) & (guess <= high), (low + high) / 2)
-        settled = (guess - length).abs() <= 0.2 * guess
-        length = guess
+        close = (guess - length).abs() <= 0.2 * guess
+        length, settled = length.where(settled, guess), settled | close
         if settled.all():
             break
     return length
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(dim=-2, keepdim=True)
-
-
-def _spread(rows: Tensor, count: int) -> Tensor:
-    """At most `count` rows, evenly spaced."""
-    total = rows.shape[-2]
-    return rows[..., torch.linspace(0, total - 1, min(count, total), device=rows.device).long(), :]
