@@ -36,8 +36,7 @@ class CrossValidation:
                 raise InputError(
                     f"Too little data for {count} folds: of the {len(labels)} rows to split, "
                     f"{have} {'groups have' if grouped else 'are'} {name}"
-                    f"{' rows' if grouped else ''}. Add rows, or lower --cv.folds and "
-                    "--cv.inner_folds."
+                    f"{' rows' if grouped else ''}. {_advice(have, (labels == label).sum(), count)}"
                 )
         if grouped:
             return _deal_groups(labels, groups, count, seed)
@@ -57,6 +56,17 @@ class CrossValidation:
         folds = np.full(len(labels), -1)
         folds[rows] = self.assign(labels[rows], groups[rows], self.inner_folds, seed)
         return folds
+
+
+def _advice(units: int, rows: int, count: int) -> str:
+    """Only what can work for a class that has so many groups and rows."""
+    advice = "Add rows" if rows < count else "Add rows of other groups"
+    # Two outer folds leave half the groups, and two inner folds must then get one each.
+    if units >= 4:
+        advice += ", or lower --cv.folds and --cv.inner_folds"
+    if rows >= count:
+        advice += ". If a group's rows are not related, pass --cv.split stratified"
+    return f"{advice}."
 
 
 def _deal_groups(labels: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:

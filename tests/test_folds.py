@@ -50,3 +50,9 @@ def test_no_question_is_in_two_of_train_validation_and_test():
     data = ActivationDataModule(np.zeros((60, 1, 1)), labels, groups).subset(outer != 0)
     parts = [set(groups[rows]) for rows in (*data.validation_split(), data.predict_rows)]
     assert all(parts) and sum(map(len, parts)) == len(set.union(*parts)) == 20
+
+
+def test_one_group_is_not_told_to_use_fewer_folds():
+    with pytest.raises(InputError, match="stratified") as refusal:
+        CrossValidation().assign(np.arange(40) % 2, np.zeros(40, dtype=int), 5, 0)
+    assert "--cv.folds" not in str(refusal.value)
