@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,13 +10,23 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from torchmetrics.functional.classification import binary_auroc
 
-from layermix.fitting.controls import length_scores, tfidf_scores
+from layermix import InputError
+from layermix.core.rows import Row, number
+from layermix.datamodules.folds import CrossValidation
+from layermix.fitting.controls import text_controls
 from layermix.fitting.statistics import Measured, bootstrap_auroc, holm
 from layermix.numerics.metrics import auroc, unit_ranks
+from layermix.reporting.verdict import verdict
 
 
 def metrics_of(*args):
     return Measured(*args).metrics
+
+
+def controls_of(rows, labels, folds):
+    tests = folds == np.arange(folds.max() + 1)[:, None]
+    rows = [row if isinstance(row, Row) else Row(response=row) for row in rows]
+    return text_controls(rows, labels, ~tests, tests)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -49,8 +61,8 @@ def test_metrics_are_means_over_folds():
     assert found.fpr_at_90_recall == pytest.approx(np.mean(passed))
 
 
-def test_the_interval_has_the_textbook_width_and_copies_in_a_group_do_not_narrow_it():
-    labels, groups, folds = np.arange(600) % 2, np.arange(600), np.arange(600) // 200
+def test_a_fixed_splits_interval_has_the_textbook_width_and_copies_in_a_group_do_not_narrow_it():
+    labels, groups, folds = np.arange(600) % 2, np.arange(600), np.zeros(600, dtype=int)
     scores = np.random.default_rng(0).normal(size=600)
     mann_whitney = 2 * 1.96 * np.sqrt(601 / (12 * 300 * 300))
     for copies in (1, 9):
@@ -64,7 +76,7 @@ def test_the_interval_has_the_textbook_width_and_copies_in_a_group_do_not_narrow
 def test_the_length_control_learns_its_sign(longer):
     labels = np.arange(20) % 2
     responses = ["a b c" if label == longer else "a" for label in labels]
-    assert roc_auc_score(labels, length_scores(responses, labels, np.arange(20) // 4)) == 1
+    assert roc_auc_score(labels, controls_of(responses, labels, np.arange(20) // 4)["length"]) == 1
 
 
 def test_the_tfidf_control_equals_a_pipeline_fitted_within_each_fold():
@@ -76,7 +88,7 @@ def test_the_tfidf_control_equals_a_pipeline_fitted_within_each_fold():
     )
     cv = PredefinedSplit(folds)
     expected = cross_val_predict(pipeline, texts, labels, cv=cv, method="decision_function")
-    assert tfidf_scores(texts, labels, folds) == pytest.approx(expected, abs=1e-3)
+    assert controls_of(texts, labels, folds)["tfidf"] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -94,10 +106,100 @@ def test_a_paired_difference_is_found_only_where_there_is_one():
     shared = random.normal(size=1000) + labels
     scores = {"a": shared, "same": shared, "better": shared + 0.1 * labels}
     measured = Measured(scores, labels, np.arange(1000), np.arange(1000) // 200, 0)
-    assert measured.difference("same", "a") == (0, 0, 0, 1)
-    assert measured.difference("better", "a").p_value == 2 / 1001
+    assert measured.difference("same", "a") == pytest.approx((0, 0, 0, 1), abs=0.005)
+    assert measured.difference("better", "a").p_value < 0.001
+    assert measured.beats("better", "a") and not measured.beats("same", "a")
     assert measured.metrics["better"].auroc_low < measured.metrics["a"].auroc
 
 
 def test_holms_correction_on_a_worked_example():
     assert holm(np.array([0.01, 0.04, 0.03, 0.005])) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    with_gaps = holm(np.array([np.nan, 0.04, 0.01]))
+    assert with_gaps == pytest.approx([np.nan, 0.04, 0.02], nan_ok=True)
+
+
+def test_auroc_takes_problems_whose_classes_differ_in_size():
+    random = np.random.default_rng(0)
+    scores, masks = random.integers(9, size=(2, 3, 80)), random.random((3, 80)) < 0.8
+    labels = random.random((3, 80)) < np.array([[0.2], [0.5], [0.8]])
+    found = auroc(torch.tensor(scores * 1.0), torch.tensor(labels), torch.tensor(masks))
+    for site, problem in np.ndindex(2, 3):
+        rows = masks[problem]
+        expected = roc_auc_score(labels[problem, rows], scores[site, problem, rows])
+        assert found[site, problem] == pytest.approx(expected)
+    assert auroc(torch.randn(2, 5), torch.tensor([[0], [1]])).isnan().all()
+
+
+def test_a_few_easy_rows_in_small_folds_do_not_outvote_a_large_one():
+    labels, groups = np.arange(1000) % 2, np.maximum(np.arange(1000) - 899, 0)
+    scores = np.random.default_rng(0).normal(size=1000) + 20 * labels * (groups > 0)
+    folds = CrossValidation().assign(labels, groups, 5, 0)
+    found = metrics_of({"x": scores}, labels, groups, folds, 0)["x"]
+    assert found.auroc == pytest.approx(roc_auc_score(labels[:900], scores[:900]), abs=0.01)
+
+
+def test_rows_of_no_fold_are_not_tested():
+    labels, folds = np.arange(300) % 2, np.where(np.arange(300) < 100, -1, 0)
+    scores = np.where(folds < 0, np.nan, np.random.default_rng(0).normal(size=300) + labels)
+    found = metrics_of({"x": scores}, labels, np.arange(300), folds, 0)["x"]
+    assert (
+        found == metrics_of({"x": scores[100:]}, labels[100:], np.arange(200), folds[100:], 0)["x"]
+    )
+    assert found.auroc == pytest.approx(roc_auc_score(labels[100:], scores[100:]))
+    with pytest.raises(InputError, match="both factual and hallucinated"):
+        Measured({"x": scores}, labels, np.arange(300), np.where(labels, folds, -1), 0)
+
+
+def test_a_perfect_result_on_few_groups_is_not_certain():
+    labels, groups = np.arange(60) % 2, np.arange(60) // 2
+    found = metrics_of({"x": labels * 1.0}, labels, groups, groups % 5, 0)["x"]
+    assert 0.9 < found.auroc_low < 0.98 and found.auroc == found.auroc_high == 1
+
+
+@pytest.mark.parametrize(
+    ("shifts", "said", "unsaid"),
+    [
+        ({"probe": 0, "length": 0}, "no better than chance", "wording"),
+        ({"probe": 0, "length": -1}, "no better than chance", "beats"),
+        ({"probe": -1, "length": -3}, "worse than chance", "beats"),
+        ({"probe": 1, "length": 0, "tfidf": 2}, "reading only the wording", "Length"),
+        ({"probe": 2, "tfidf": 0, "overlap": 1}, "beats the text-only control (Word ov", "chance"),
+    ],
+)
+def test_a_verdict_holds_a_probe_against_chance_and_the_strongest_control(shifts, said, unsaid):
+    random, labels = np.random.default_rng(0), np.arange(500) % 2
+    scores = {name: random.normal(size=500) + shift * labels for name, shift in shifts.items()}
+    text = verdict(
+        Measured(scores, labels, np.arange(500), np.arange(500) // 100, 0), "probe", "It"
+    )
+    assert said in text and unsaid not in text
+
+
+@pytest.mark.parametrize(
+    "words", [[f"w{n} " for n in range(200)], list(map(chr, range(20000, 20200)))]
+)
+def test_the_overlap_control_finds_words_that_the_context_lacks(words):
+    random, labels, rows = np.random.default_rng(0), np.arange(120) % 2, []
+    for label in labels:
+        drawn = random.permutation(words)
+        response = [*drawn[:5], drawn[50 if label else 5], *drawn[6:9]]
+        rows.append(Row("", "".join(response), "".join(drawn[:30])))
+    found = controls_of(rows, labels, np.arange(120) // 30 - 1)
+    assert all(np.isnan(scores[:30]).all() for scores in found.values())
+    areas = {name: roc_auc_score(labels[30:], scores[30:]) for name, scores in found.items()}
+    assert areas["overlap"] == 1 and areas["tfidf"] < 0.7
+    assert "overlap" not in controls_of([row.response for row in rows], labels, np.arange(120) % 3)
+
+
+@pytest.mark.slow
+def test_the_overlap_control_is_strong_on_ragtruths_questions(real_data):
+    def read(name):
+        return list(map(json.loads, (real_data / "ragtruth" / name).read_bytes().splitlines()))
+
+    sources = read("source_info.jsonl")
+    asked = {s["source_id"]: s["source_info"] for s in sources if s["task_type"] == "QA"}
+    found = [(r, asked[r["source_id"]]) for r in read("response.jsonl") if r["source_id"] in asked]
+    rows = [Row(info["question"], r["response"], info["passages"]) for r, info in found]
+    labels = np.array([int(bool(r["labels"])) for r, _ in found])
+    folds = CrossValidation().assign(labels, number([row.context for row in rows]), 5, 0)
+    assert roc_auc_score(labels, controls_of(rows, labels, folds)["overlap"]) > 0.81
