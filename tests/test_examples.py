@@ -61,6 +61,7 @@ def test_an_ambiguous_label_stops_with_a_row_of_each_value(values):
     [
         (["0", "", "1"], {}, "line 3: no label"),
         (["0", "1", "0", "1", "maybe"], {}, "line 6: .* third value, 'maybe'"),
+        (["n/a", "1", "0", "1"], {}, "line 2: .* third value, 'n/a'"),
         (["1", "yes"], {}, "both hallucinated and factual"),
         (["0", "1"], {"hallucinated_label": "bad"}, "Give one of those"),
         (["0", "1"], {"hallucinated_label": 0}, "says that '1' is hallucinated"),

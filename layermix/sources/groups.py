@@ -97,7 +97,7 @@ def near_duplicates(*parts: Any) -> np.ndarray:
     tree = KDTree(sketch)
     crowded = np.isfinite(tree.query(sketch, [2], distance_upper_bound=radius)[0][:, 0])
     edges = []
-    for row in np.flatnonzero(crowded):
+    for row in np.flatnonzero(crowded).tolist():
         if crowded[row]:  # one search a cluster, however large it is
             near = tree.query_ball_point(sketch[row], radius)
             crowded[near] = False

@@ -44,7 +44,9 @@ def read_labels(
         describe: Shows a row's content.
     """
     values = [_normalise(cell) for cell in cells]
-    kinds = [value for value, _ in Counter(values).most_common() if value]
+    counts = Counter(filter(None, values))
+    # Commonest first. Among equals, a stray value is more likely the fault than a 0 or a 1.
+    kinds = sorted(counts, key=lambda kind: (counts[kind], kind in ("0", "1")), reverse=True)
     first = {value: row for row, value in reversed(list(enumerate(values)))}
     shown = {kind: str(cells[first[kind]]).strip() for kind in kinds}
     positive = _stated("hallucinated", hallucinated_label, column, shown)
