@@ -73,6 +73,7 @@ def test_spans_in_any_order_cover_their_union_and_stand_apart():
         (["It is"], "more than once"),
         (["Riga"], "not in the response"),
         ([0, 1], "2 labels for 4 sentences"),
+        ([{"sentence": "It is old.", "label": "B"}], "'B' does not say"),
         ([{"why": "wrong"}], "neither offsets nor text"),
     ],
 )

@@ -79,8 +79,15 @@ def _parts(mark: Any, column: str) -> tuple[Any, Any, Any, bool | None]:
     start, end, quote = (
         next((given[key] for key in keys if key in given), None) for keys in (STARTS, ENDS, QUOTES)
     )
-    labels = (means_hallucinated(given[key], key) for key in given if key in LABEL_NAMES)
-    return start, end, quote, next(labels, None)
+    key = next((key for key in given if key in LABEL_NAMES or key == "verdict"), None)
+    label = means_hallucinated(given[key], column if key == "label" else key) if key else None
+    # A span's label may name its kind of error. A sentence's must say whether it is one.
+    if key and label is None and "sentence" in given:
+        raise InputError(
+            f"{given[key]!r} does not say whether a sentence is hallucinated. Write 1 if it is, "
+            "and 0 if not."
+        )
+    return start, end, quote, label
 
 
 def _ranged(start: Any, end: Any, quote: Any, response: str) -> Span:
