@@ -145,7 +145,7 @@ def test_a_moved_run_folder_is_whole_and_names_no_local_path(text_run, llama, tm
     entries = [entry for r in run.records for entry in r.artifact.manifest.contents]
     named = [run.files / file.path for r in run.records for file in r.files.files]
     sent = [*named, *(Path("elsewhere", entry.local_path) for entry in entries)]
-    assert entries and named
+    assert entries and run.files / "detector/detector.json" in named
     assert all(path.resolve(strict=True).is_relative_to(tmp_path / "elsewhere") for path in sent)
     content = b"".join([*(r.SerializeToString() for r in run.records), *map(Path.read_bytes, sent)])
     for folder in (tmp_path, Path(llama).parent, tiny.ROOT):

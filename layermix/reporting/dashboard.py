@@ -1,12 +1,14 @@
 """The W&B run of a job: offline unless the user asks, and free of their text unless they ask."""
 
+import glob
 import json
 import os
 import re
+import shutil
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,7 @@ def wandb_run(
         console="off",
         disable_git=True,
         disable_job_creation=True,
+        program="layermix",
         save_code=False,
         x_disable_meta=True,
         silent=mode == "offline",
@@ -150,25 +153,32 @@ def _log_table(
     if run.offline:
         # Unless it is a file of the run already, it becomes an artifact, at an absolute path.
         table.bind_to_run(run, key, run.step)
-    with _environment(WANDB_DATA_DIR=str(Path(run.settings.sync_dir, "staged"))):
+    with _staging_in(run):
         run.log({key: getattr(wandb.plot, chart)(table, *axes, title=title) if chart else table})
 
 
 def _log_artifact(run: Any, detector: Path) -> None:
-    """Nothing is staged elsewhere, and an offline run names the files from its run folder."""
+    """An offline run names the files from its run folder, so that the folder can move."""
     import wandb
 
-    artifact, folder = wandb.Artifact("detector", type="model"), Path(run.settings.root_dir)
-    for file in sorted(detector.resolve().iterdir()):
-        source = file
+    artifact = wandb.Artifact("detector", type="model")
+    copy = shutil.copytree(detector, Path(run.dir, "detector"), dirs_exist_ok=True)
+    for file in sorted(copy.iterdir()):
         if file.suffix == ".json":  # it says where a local model lies
-            source = Path(run.settings.sync_dir, file.name)
             content = _without_folders(json.loads(file.read_bytes()), in_sentences=False)
-            source.write_text(json.dumps(content, indent=2) + "\n")
-        entry = artifact.add_file(str(source), file.name, skip_cache=True, policy="immutable")
+            file.write_text(json.dumps(content, indent=2) + "\n")
+        entry = artifact.add_file(str(file), skip_cache=True, policy="immutable")
         if run.offline:
-            entry.local_path = os.path.relpath(source, folder)
-    run.log_artifact(artifact)
+            entry.local_path = os.path.relpath(file, run.settings.root_dir)
+            # `wandb sync` from another folder skips the artifact, but finds the run's own files.
+            run.save(glob.escape(str(file)), base_path=run.dir, policy="end")
+    with _staging_in(run):
+        run.log_artifact(artifact)
+
+
+def _staging_in(run: Any) -> AbstractContextManager[None]:
+    """By default W&B stages artifacts in the user's data folder, which may not be writable."""
+    return _environment(WANDB_DATA_DIR=run.settings.sync_dir)
 
 
 def _kept_id(folder: Path) -> str:
