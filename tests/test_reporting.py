@@ -6,6 +6,7 @@ import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 import yaml
@@ -18,7 +19,7 @@ from layermix.commands.runs import runs
 from layermix.commands.sweep import sweep
 from layermix.core.rows import Row, Span
 from layermix.reporting.detector import curves, marked_answers, thresholds
-from layermix.reporting.figures import draw
+from layermix.reporting.figures import STYLE, draw
 from layermix.reporting.findings import PRIVATE, Exhibit, Findings, Plot, readable
 from layermix.reporting.page import write_report
 from layermix.reporting.paper import as_latex, as_markdown
@@ -243,9 +244,10 @@ def test_absent_intervals_are_blank_everywhere():
 
 
 @pytest.mark.parametrize("kind", ["lines", "intervals"])
+@matplotlib.rc_context(STYLE)
 def test_no_label_falls_off_a_figure(kind):
     names = [f"a method with a long name, number {n}" * (1 + n // 5) for n in range(6)]
-    frame = DataFrame({"x": np.arange(6) * 1000, "y": np.arange(6) * -0.0125, "name": names})
+    frame = DataFrame({"x": np.arange(6) * 1000, "y": np.arange(6) * -0.000125, "name": names})
     figure = draw(frame, Plot(kind, "x", "y" if kind == "lines" else "name", "X", by="name"))
     whole, panel = figure.get_tightbbox(), figure.axes[0].get_window_extent()
     assert (whole.min >= 0).all() and (whole.max <= figure.get_size_inches()).all()

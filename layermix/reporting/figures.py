@@ -22,17 +22,26 @@ MARKERS = "osD^vP*X"
 DPI = 200
 WIDTH, GAP = 6.4, 0.12  # inches
 
-# Matplotlib takes a PDF's font type only from its global settings, and is not safe for threads.
+STYLE: Any = {
+    # Embedding the default font took half of a figure's time. This one also suits a paper.
+    "font.family": ["STIXGeneral", "DejaVu Sans"],
+    "mathtext.fontset": "stix",
+    "font.size": 12,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+}
+FORMATS: dict[str, Any] = {"png": {"pil_kwargs": {"compress_level": 3}}, "pdf": {}}
+
+# Matplotlib takes a style only through its global settings, and is not safe for threads.
 _DRAWING = threading.Lock()
 
 
 def save_figure(frame: DataFrame, plot: Plot, stem: Path) -> None:
-    """Write `stem`.png and `stem`.pdf. Publishers refuse a PDF's default fonts, of Type 3."""
-    with _DRAWING, matplotlib.rc_context({"pdf.fonttype": 42}):
+    """Write `stem`.png and `stem`.pdf."""
+    with _DRAWING, matplotlib.rc_context(STYLE):
         figure = draw(frame, plot)
-        for kind in ("png", "pdf"):
+        for kind, options in FORMATS.items():
             with atomically(stem.with_suffix(f".{kind}")) as partial:
-                figure.savefig(partial, format=kind, dpi=DPI)
+                figure.savefig(partial, format=kind, dpi=DPI, **options)
 
 
 def draw(frame: DataFrame, plot: Plot) -> Figure:
@@ -44,7 +53,7 @@ def draw(frame: DataFrame, plot: Plot) -> Figure:
         _draw_panel(axes, frame.dropna(subset=[part.x, part.y]).reset_index(drop=True), part)
 
     # A layout engine would draw the whole figure twice more, only to measure what is measured here.
-    top, left, height = GAP, 0.8, 3.1 if plot.beside else 3.9
+    top, height = GAP, 3.1 if plot.beside else 3.9
     handles, labels = panels[0].get_legend_handles_labels()
     if labels:
         columns = max(1, min(4, 75 // (6 + max(map(len, labels)))))
@@ -53,12 +62,14 @@ def draw(frame: DataFrame, plot: Plot) -> Figure:
         )
         top += legend.get_window_extent().height / DPI + GAP / 2
     if plot.kind == "intervals":
-        names = panels[0].get_yticklabels()
-        left = 2 * GAP + max((name.get_window_extent().width for name in names), default=0) / DPI
-        height = 0.8 + top + 0.2 * len(names)
+        height = 0.8 + top + 0.2 * len(panels[0].get_yticks())
+    figure.set_figheight(height)
+    figure.subplots_adjust(bottom=0.55 / height, top=1 - top / height, wspace=0.3)
+    names = panels[0].yaxis.get_tightbbox() or panels[0].bbox
+    left = GAP + (panels[0].bbox.x0 - names.x0) / DPI
     width = max(WIDTH, left + WIDTH / 2)
-    figure.set_size_inches(width, height)
-    figure.subplots_adjust(left / width, 0.55 / height, 1 - 2 * GAP / width, 1 - top / height, 0.3)
+    figure.set_figwidth(width)
+    figure.subplots_adjust(left=left / width, right=1 - 2 * GAP / width)
     return figure
 
 

@@ -38,11 +38,7 @@ class Marked:
     def pieces(self) -> Iterator[Piece]:
         """The whole response, cut wherever a suspect or a true span starts or ends."""
         text, true = self.row.response, self.row.spans or ()
-        edges = {
-            0,
-            len(text),
-            *(at for start, end, *_ in (*self.found, *true) for at in (start, end)),
-        }
+        edges = {0, len(text)}.union(*true, *((start, end) for start, end, _, _ in self.found))
         for left, right in pairwise(sorted(edges)):
             over = [(score, end) for start, end, _, score in self.found if start <= left < end]
             score, last = max(over, default=(None, None))
