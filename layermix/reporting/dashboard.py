@@ -1,6 +1,5 @@
 """The W&B run of a job: offline unless the user asks, and free of their text unless they ask."""
 
-import glob
 import json
 import os
 import re
@@ -8,7 +7,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -150,15 +149,13 @@ def _log_table(
         cells[name] = np.fromiter(map(_without_folders, cells[name]), object)
     rows = [[json.dumps(c) if isinstance(c, list) else c for c in row] for row in cells.to_numpy()]
     table = wandb.Table(list(frame), rows)
-    if run.offline:
-        # Unless it is a file of the run already, it becomes an artifact, at an absolute path.
-        table.bind_to_run(run, key, run.step)
-    with _staging_in(run):
-        run.log({key: getattr(wandb.plot, chart)(table, *axes, title=title) if chart else table})
+    # Unless it is a file of the run already, it becomes an artifact, at an absolute path.
+    table.bind_to_run(run, key, run.step)
+    run.log({key: getattr(wandb.plot, chart)(table, *axes, title=title) if chart else table})
 
 
 def _log_artifact(run: Any, detector: Path) -> None:
-    """An offline run names the files from its run folder, so that the folder can move."""
+    """Its manifest is uploaded, so paths are relative: offline, to the run folder, which may move."""
     import wandb
 
     artifact = wandb.Artifact("detector", type="model")
@@ -168,17 +165,11 @@ def _log_artifact(run: Any, detector: Path) -> None:
             content = _without_folders(json.loads(file.read_bytes()), in_sentences=False)
             file.write_text(json.dumps(content, indent=2) + "\n")
         entry = artifact.add_file(str(file), skip_cache=True, policy="immutable")
-        if run.offline:
-            entry.local_path = os.path.relpath(file, run.settings.root_dir)
-            # `wandb sync` from another folder skips the artifact, but finds the run's own files.
-            run.save(glob.escape(str(file)), base_path=run.dir, policy="end")
-    with _staging_in(run):
+        entry.local_path = os.path.relpath(file, run.settings.root_dir if run.offline else None)
+        # An upload from another folder skips the artifact, but finds the run's own files.
+        run.save(file, base_path=run.dir, policy="end", glob=False)
+    with _environment(WANDB_DATA_DIR=run.settings.sync_dir):  # the default may not be writable
         run.log_artifact(artifact)
-
-
-def _staging_in(run: Any) -> AbstractContextManager[None]:
-    """By default W&B stages artifacts in the user's data folder, which may not be writable."""
-    return _environment(WANDB_DATA_DIR=run.settings.sync_dir)
 
 
 def _kept_id(folder: Path) -> str:
