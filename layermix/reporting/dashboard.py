@@ -155,7 +155,7 @@ def _log_table(
 
 
 def _log_artifact(run: Any, detector: Path) -> None:
-    """Its manifest is uploaded, so paths are relative: offline, to the run folder, which may move."""
+    """Its paths are uploaded, so they are relative: offline, to the run folder, which may move."""
     import wandb
 
     artifact = wandb.Artifact("detector", type="model")
