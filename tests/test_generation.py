@@ -108,8 +108,8 @@ def test_samples_follow_the_models_distribution_within_top_p(llama):
     settings = GenerationSettings(1, temperature=0.5, top_p=0.9, batch_size=500)
     texts = [a.text for a in Generator(tiny.language_model(llama), settings)([row] * 2000, seed=0)]
     assert set(texts) == {tiny.decode([token]) for token in within} and len(within) > 2
-    best = tiny.decode([within[0]])
-    assert texts.count(best) / 2000 == pytest.approx(ordered[0] / chances[within].sum(), abs=0.04)
+    best, share = tiny.decode([within[0]]), float(ordered[0] / chances[within].sum())
+    assert texts.count(best) / 2000 == pytest.approx(share, abs=0.04)
 
 
 def test_sampling_depends_on_the_seed_alone(llama):

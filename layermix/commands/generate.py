@@ -152,7 +152,8 @@ def _answer(
             done = bar.n + len(piece)
             answers = journal.recall(key, partial(answer, piece, number))
             bar.update(done - bar.n)
-            yield from ((row, *answer) for row, answer in zip(piece, answers, strict=True))
+            for row, (text, cut_off) in zip(piece, answers, strict=True):
+                yield row, text, cut_off
 
 
 def _judge(labeller: Labeller, question: str, answer: str, references: Sequence[str]) -> str:

@@ -13,13 +13,9 @@ from layermix.core.errors import InputError
 def find_decoder(model: Any) -> Any:
     """The text model without its head: token ids in, `last_hidden_state` out."""
     decoder = model.get_decoder()
+    inner = [part for part in decoder.children() if isinstance(part, transformers.PreTrainedModel)]
     # Some families answer with a model that still has its head.
-    if isinstance(decoder, transformers.GenerationMixin):
-        parts = (
-            part for part in decoder.children() if isinstance(part, transformers.PreTrainedModel)
-        )
-        return next(parts, decoder)
-    return decoder
+    return inner[0] if inner and isinstance(decoder, transformers.GenerationMixin) else decoder
 
 
 def find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:

@@ -50,17 +50,18 @@ class _Columns(transformers.DynamicLayer):
         self.keys, self.values = store[:, :, :, :columns]
 
     def update(
-        self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        rows, heads, count, width = key_states.shape
         start, store = self.get_seq_length(), self._store
-        end = start + keys.shape[2]
+        end = start + count
         if end > store.shape[3]:
-            store = keys.new_empty(2, *keys.shape[:2], end + SPARE_COLUMNS, keys.shape[3])
+            store = key_states.new_empty(2, rows, heads, end + SPARE_COLUMNS, width)
             if start:
                 store[:, :, :, :start] = self.held  # a prefix of one row spreads over all
-        store[0, :, :, start:end], store[1, :, :, start:end] = keys, values
+        store[0, :, :, start:end], store[1, :, :, start:end] = key_states, value_states
         self.hold(store, end)
-        return self.keys, self.values
+        return store[0, :, :, :end], store[1, :, :, :end]
 
     def keep(self, targets: Tensor, sources: Tensor, count: int) -> None:
         """Move the rows `sources` to `targets`, and drop all past the first `count`."""

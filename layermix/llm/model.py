@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import xxhash
@@ -26,7 +26,7 @@ from layermix.llm.extractor import Extractor
 from layermix.llm.loading import Loader, loading
 from layermix.llm.memory import unless_out_of_memory
 from layermix.llm.packing import Pack, halve, rows_of, size_of
-from layermix.llm.settings import LLMSettings, ModelSettings
+from layermix.llm.settings import DType, LLMSettings, ModelSettings
 from layermix.llm.tokens import Tokens, make_encoder
 from layermix.llm.weights import ModelFiles
 
@@ -60,8 +60,8 @@ class LanguageModel:
         self._lock = threading.RLock()
         self._extractor: Extractor | None = None
         self._canary: Sequence[float] | None = None
-        self.has_head = True
-        """False once the files have proved to lack the output head."""
+        self.has_head = loaded is None or loaded.get_output_embeddings() is not None
+        """Of a model in files, it is known once the weights are loaded."""
 
         self._loader = loader = Loader(settings, device)
         self.name = loader.name
@@ -91,13 +91,15 @@ class LanguageModel:
                 f"`model` must be a loaded transformers model, not {type(loaded).__name__}. To "
                 "name a folder or a hub id, pass `llm=ModelSettings(name)`."
             )
+        if hasattr(loaded, "get_base_model"):  # PEFT's wrapper, whose adapters lie within
+            loaded = loaded.get_base_model()
         folder = getattr(loaded, "name_or_path", "")
         has_tokenizer = folder and Path(folder, "tokenizer_config.json").is_file()
         name = settings.name or (folder if has_tokenizer else origin.model)
         llm = LLMSettings(
             name=name,
             revision=origin.revision if name == origin.model else None,
-            dtype=settings.dtype or origin.dtype,  # type: ignore[arg-type]
+            dtype=settings.dtype or cast(DType, origin.dtype),
             format=origin.format,
             template=origin.template,
             max_length=origin.max_length,
@@ -262,11 +264,12 @@ class LanguageModel:
 
     def _canary_from_files(self, origin: Origin) -> Sequence[float]:
         """The canary of an origin that was stored without one, if its weights can be had."""
+        dtype = cast(DType, origin.dtype)
         for name in dict.fromkeys([self.name, origin.model]):
             revision = origin.revision if name == origin.model else None
             settings = replace(
-                self.settings, name=name, revision=revision, dtype=origin.dtype, device_map=None
-            )  # type: ignore[arg-type]
+                self.settings, name=name, revision=revision, dtype=dtype, device_map=None
+            )
             with suppress(InputError):
                 # On the CPU, since the device may have room for one copy only.
                 own = LanguageModel(settings, torch.device("cpu"), cache_dir=self._root)
