@@ -289,3 +289,15 @@ def test_allocated_memory_is_given_back():
     held, most = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2**20 < 2**24 <= most
+
+
+def test_even_a_rough_fit_is_untouched_by_the_states_of_rows_that_are_hidden_from_it():
+    x, labels, visible = folded(900, 300)
+    masks = visible & (torch.arange(900)[:, None] % 5 > 0)
+    for fold in range(3):
+        changed = x.where(visible[:, [fold]], 3 * x.roll(1, dims=1))
+        first, second = (
+            fit_path(states, labels, masks, [0.001, 0.025], ROUGH, visible)[1].weight[:, fold]
+            for states in (x, changed)
+        )
+        assert (first - second).norm() < 1e-4 * first.norm()

@@ -137,7 +137,7 @@ def cross_f1(scores: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> float
 
 def reliability(probabilities: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     """Ten bins of equal count: their mean probability, hallucinated share and size."""
-    tested = np.count_nonzero(~np.isnan(probabilities))  # NaN sorts last
+    tested = int((~np.isnan(probabilities)).sum())  # NaN sorts last
     bins = np.array_split(np.argsort(probabilities, kind="stable")[:tested], min(BINS, tested))
     return {
         "predicted": np.array([probabilities[rows].mean() for rows in bins]),

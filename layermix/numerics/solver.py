@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from layermix.numerics.kernels import product
-from layermix.numerics.outliers import centre_of, spaced
+from layermix.numerics.outliers import centre_of
+from layermix.numerics.preconditioner import Preconditioner, teams
 from layermix.numerics.standardised import Chunks, Standardised, dot
 
 TOLERANCE = 0.04
@@ -27,7 +27,6 @@ ROUGH = 2.0
 FEWEST_STEPS = 3  # a first step can be short because it knows no curvature
 MAX_STEPS = 10_000  # barely separable rows under a vanishing penalty take thousands
 HISTORY = 10
-RANK = 96
 NEAR = 0.7  # how far from its trial length a streamed step may end, as a share of it
 
 log = logging.getLogger(__name__)
@@ -49,6 +48,7 @@ def fit_logistic(
     masks: Tensor | None,
     C: float | Tensor,
     tolerance: float = TOLERANCE,
+    visible: Tensor | None = None,
 ) -> Solution:
     """Fit one regression per mask.
 
@@ -59,8 +59,11 @@ def fit_logistic(
             None is one problem on all rows.
         C: The inverse penalty, one for all or (problem,).
         tolerance: The default matches scikit-learn. `ROUGH` will do for choosing among fits.
+        visible: (row, problem), the rows whose states may guide a problem's search: its training
+            rows at least, and all by default. They cannot move the optimum, but they do move a
+            rough fit, so hide the test rows of an outer fold from the fits within it.
     """
-    return fit_path(hidden, labels, masks, [C], tolerance)[0]
+    return fit_path(hidden, labels, masks, [C], tolerance, visible)[0]
 
 
 def fit_path(
@@ -69,6 +72,7 @@ def fit_path(
     masks: Tensor | None,
     grid: Sequence[float | Tensor],
     tolerance: float = TOLERANCE,
+    visible: Tensor | None = None,
 ) -> list[Solution]:
     """`fit_logistic` at each C of `grid`.
 
@@ -81,10 +85,15 @@ def fit_path(
     # Raw second moments cancel in float32 when a channel is huge. A median centres it, and unlike
     # a mean it is not dragged off by an outlier.
     centre = centre_of(hidden if isinstance(hidden, Tensor) else next(iter(hidden))).detach()
-    solutions = []
+    visible = torch.ones_like(masks) if visible is None else visible
+    masks, visible = (mask.to(centre.device, torch.bool)[:, columns] for mask in (masks, visible))
+    (samples, members), solutions = teams(visible), []
     with torch.no_grad(), torch.autocast(centre.device.type, enabled=False):
-        data = Standardised(hidden, centre, labels, masks[:, columns], rough=tolerance >= ROUGH)
-        descent = _Descent(data, labels.to(data.weights)[:, None])
+        data = Standardised(
+            hidden, centre, labels, masks, samples.any(dim=1), rough=tolerance >= ROUGH
+        )
+        precondition = Preconditioner(data, samples, members, blind=not visible.all())
+        descent = _Descent(data, labels, visible, precondition)
         mean = centre.mT + data.mean
         scale = torch.where(data.inverse_scale > 0, 1 / data.inverse_scale, 1)
         for C in grid:
@@ -93,30 +102,6 @@ def fit_path(
             parts = mean, scale, weight, bias, descent.logits
             solutions.append(Solution(*(part[..., :count] for part in parts)))
     return solutions
-
-
-class _Preconditioner:
-    """An approximate inverse Hessian, from the leading correlations in a sample of rows.
-
-    It moves no optimum, so all problems share it, whichever rows they train on.
-    """
-
-    def __init__(self, data: Standardised) -> None:
-        sample = data.sample - data.sample.mean(dim=-2, keepdim=True)
-        sample *= data.inverse_scale.amin(dim=-1)[..., None, :] / sample.shape[-2] ** 0.5
-        sketch = torch.linalg.qr(product(sample, spaced(sample, min(RANK, sample.shape[-1])).mT)).Q
-        projected = product(sketch.mT, sample)
-        values, vectors = torch.linalg.eigh(projected @ projected.mT)
-        # The floor keeps the operator positive definite in float32.
-        self.values = values.clamp_min(1e-4 * values[..., -1:] + 1e-12)[..., None]
-        self.basis = projected.mT @ vectors / self.values.mT.sqrt()
-        self.live = data.inverse_scale > 0
-
-    def __call__(self, gradient: Tensor, penalty: Tensor, curvature: Tensor) -> Tensor:
-        inverse = 1 / (penalty + curvature * self.values)
-        rest, weight = inverse[..., :1, :], gradient[..., :-1, :]
-        weight = weight * rest + self.basis @ ((inverse - rest) * (self.basis.mT @ weight))
-        return torch.cat([weight * self.live, gradient[..., -1:, :] / curvature], dim=-2)
 
 
 class _Descent:
@@ -130,10 +115,13 @@ class _Descent:
         gradient: That of the loss alone at `theta`, if it is known yet.
     """
 
-    def __init__(self, data: Standardised, labels: Tensor) -> None:
-        self.data, self.labels, self.precondition = data, labels, _Preconditioner(data)
+    def __init__(
+        self, data: Standardised, labels: Tensor, visible: Tensor, precondition: Preconditioner
+    ) -> None:
+        self.data, self.precondition = data, precondition
+        self.labels, self.visible = labels.to(data.weights)[:, None], visible.float()
         self.theta = F.pad(torch.zeros_like(data.mean), (0, 0, 0, 1))
-        rate = dot(data.weights, labels) / data.weights.sum(dim=-2, keepdim=True)
+        rate = dot(data.weights, self.labels) / data.weights.sum(dim=-2, keepdim=True)
         self.theta[..., -1:, :] = rate.logit()
         self.logits = self.theta[..., -1:, :] + torch.zeros_like(data.weights)
         self.gradient: Tensor | None = None
@@ -160,7 +148,7 @@ class _Descent:
                 continue
             # The slower a problem converges, the further it still is from the optimum after a step
             # of a given size.
-            moves.abs_().div_(self.logits.abs().clamp_min_(1))
+            moves.abs_().mul_(self.visible).div_(self.logits.abs().clamp_min_(1))
             active &= moves.amax(dim=-2, keepdim=True) * count > tolerance
             if not active.any():
                 return

@@ -12,7 +12,6 @@ from torch import Tensor
 from layermix.numerics.kernels import allocate, bfloat16_pays, product
 from layermix.numerics.outliers import FEWEST, distances, is_wild, reach
 
-SAMPLE = 768
 PIECE = 2**21
 """So many values of a streamed matrix are in float32 at a time: few enough to stay in a cache."""
 
@@ -40,22 +39,28 @@ class Standardised:
     Attributes:
         streamed: Whether each product reads the source again.
         weights: (..., row, problem) 1 for a problem's training rows, less any that are wild.
-        sample: (..., row, width) some evenly spaced rows, centred.
+        sample: (..., row, width) the `picked` rows, centred, and zero where they are wild.
     """
 
     def __init__(
-        self, source: Tensor | Chunks, centre: Tensor, labels: Tensor, masks: Tensor, rough: bool
+        self,
+        source: Tensor | Chunks,
+        centre: Tensor,
+        labels: Tensor,
+        masks: Tensor,
+        picked: Tensor,
+        rough: bool,
     ) -> None:
         self._source, self.centre, device = source, centre, centre.device
         self.streamed = not isinstance(source, Tensor)
         if isinstance(source, Tensor):
             self._kept = self._centred(source, allocate(source.shape, torch.float32, device))
-        labels, masks = labels.to(device)[:, None], masks.to(device)
         self.weights = masks.float()
-        lengths = self._measure(torch.ones_like(labels, dtype=torch.bool))
-        if (wild := _wild(lengths, labels, masks)) is not None:
+        lengths = self._measure(picked)
+        if (wild := _wild(lengths, labels.to(device)[:, None], masks)) is not None:
             self.weights = self.weights * ~wild
-            self._measure(~wild.any(dim=-1, keepdim=True))
+            self._measure(picked)
+            self.sample *= ~wild[..., picked, :].any(dim=-1, keepdim=True)
         if rough and not self.streamed and bfloat16_pays(self._kept):
             self._kept = self._kept.bfloat16()
 
@@ -78,25 +83,27 @@ class Standardised:
         if start != total:
             raise ValueError(f"A pass gave {start} of {total} rows. Chunks must be replayable.")
 
-    def _measure(self, sampled: Tensor) -> Tensor:
+    def _measure(self, picked: Tensor) -> Tensor:
         """Find the moments and the sample. Returns (..., row, 1) distances from the centre."""
         share = self.weights / self.weights.sum(dim=-2, keepdim=True)
-        mean = self.centre.new_zeros(*self.centre.mT.shape[:-1], share.shape[-1])
-        square, lengths, sample = torch.zeros_like(mean), [], []
-        numbers = torch.arange(share.shape[-2], device=share.device)
-        picked = numbers * SAMPLE % len(numbers) < SAMPLE
+        *layers, _, width = self.centre.shape
+        mean = self.centre.new_zeros(*layers, width, share.shape[-1])
+        # Made beforehand: small pieces that outlive large ones keep freed memory from being reused.
+        lengths, square = mean.new_empty(*layers, len(picked), 1), torch.zeros_like(mean)
+        self.sample, taken = mean.new_empty(*layers, int(picked.sum()), width), 0
         for rows, x in self._pieces():
-            lengths.append(distances(x, rows.start))
-            sample.append(x.index_select(-2, picked[rows].nonzero()[:, 0]))
+            lengths[..., rows, :] = distances(x, rows.start)
+            index = picked[rows].nonzero()[:, 0]
+            self.sample.narrow(-2, taken, len(index)).copy_(x.index_select(-2, index))
+            taken += len(index)
             mean += product(x.mT, share[..., rows, :])
             blocks = x.split(256, dim=-2), share[..., rows, :].split(256, dim=-2)
             for block, part in zip(*blocks, strict=True):
                 square += product(block.square().mT, part)
         variance = square - mean.square()
         # A constant column gets scale 1 and weight 0, as in scikit-learn.
-        self.inverse_scale = torch.where(variance > 1e-5 * square, variance.rsqrt(), 0)
-        self.mean, self.sample = mean, torch.cat(sample, dim=-2).mul_(sampled[..., picked, :])
-        return torch.cat(lengths, dim=-2)
+        self.mean, self.inverse_scale = mean, variance.rsqrt().where(variance > 1e-5 * square, 0)
+        return lengths
 
     def forward(self, theta: Tensor) -> Tensor:
         """(..., width + 1, problem) parameters to (..., row, problem) logits, in memory."""

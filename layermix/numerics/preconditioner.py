@@ -1,0 +1,67 @@
+"""An approximate inverse Hessian, from the leading correlations in a sample of rows."""
+
+import torch
+from torch import Tensor
+
+from layermix.numerics.kernels import product
+from layermix.numerics.outliers import spaced
+from layermix.numerics.standardised import Standardised
+
+RANK = 96
+SAMPLE = 8 * RANK
+
+
+def teams(visible: Tensor) -> tuple[Tensor, Tensor]:
+    """Deal problems into a few teams, each with a sample of rows that all its members may see.
+
+    From (row, problem) `visible` to (row, team) samples and (team, problem) members. Two teams do
+    for nested folds: one fold's rows serve all problems but those that it tests.
+    """
+    samples, members, left = [], [], torch.ones_like(visible[0])
+    while left.any():
+        team = left & visible[(visible & left).sum(dim=1).argmax()]
+        if not team.any():
+            raise ValueError("Every problem must be allowed to see its training rows.")
+        rows = spaced(visible[:, team].all(dim=1).nonzero(), SAMPLE)[:, 0]
+        samples.append(torch.zeros_like(visible[:, 0]).index_fill_(0, rows, True))
+        members.append(team)
+        left = left & ~team
+    return torch.stack(samples, dim=1), torch.stack(members)
+
+
+class Preconditioner:
+    """It moves no optimum, so a team shares one, whichever rows its problems train on."""
+
+    def __init__(self, data: Standardised, samples: Tensor, members: Tensor, blind: bool) -> None:
+        """With `blind`, some rows are hidden from some problems, and so are their scales."""
+        self.live, self.teams = data.inverse_scale > 0, []
+        for team, rows in zip(members, samples[samples.any(dim=1)].T, strict=True):
+            sample = data.sample.index_select(-2, rows.nonzero()[:, 0])
+            sample -= sample[..., :1, :].clone()  # so that a constant channel is exactly zero
+            sample -= sample.mean(dim=-2, keepdim=True)
+            if blind:
+                squares = sample.square().sum(dim=-2, keepdim=True)
+                sample *= squares.rsqrt().where(squares > 0, 0)
+            else:
+                sample *= data.inverse_scale.amin(dim=-1)[..., None, :] / sample.shape[-2] ** 0.5
+            self.teams.append((team, *_correlations(sample)))
+
+    def __call__(self, gradient: Tensor, penalty: Tensor, curvature: Tensor) -> Tensor:
+        """Of a (..., width + 1, problem) gradient, the bias last."""
+        weight = result = gradient[..., :-1, :]
+        for team, values, basis in self.teams:
+            inverse = 1 / (penalty + curvature * values)
+            rest = inverse[..., :1, :]
+            theirs = weight * rest + basis @ ((inverse - rest) * (basis.mT @ weight))
+            result = theirs.where(team, result)
+        return torch.cat([result * self.live, gradient[..., -1:, :] / curvature], dim=-2)
+
+
+def _correlations(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., rank, 1) rising eigenvalues and (..., width, rank) axes of a scaled sample."""
+    sketch = torch.linalg.qr(product(sample, spaced(sample, min(RANK, sample.shape[-1])).mT)).Q
+    projected = product(sketch.mT, sample)
+    values, vectors = torch.linalg.eigh(projected @ projected.mT)
+    # The floor keeps the operator positive definite in float32.
+    values = values.clamp_min(1e-4 * values[..., -1:] + 1e-12)[..., None]
+    return values, projected.mT @ vectors / values.mT.sqrt()
