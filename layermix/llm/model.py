@@ -91,8 +91,8 @@ class LanguageModel:
                 f"`model` must be a loaded transformers model, not {type(loaded).__name__}. To "
                 "name a folder or a hub id, pass `llm=ModelSettings(name)`."
             )
-        if hasattr(loaded, "get_base_model"):  # PEFT's wrapper, whose adapters lie within
-            loaded = loaded.get_base_model()
+        if unwrap := getattr(loaded, "get_base_model", None):  # PEFT's adapters lie within
+            loaded = unwrap()
         folder = getattr(loaded, "name_or_path", "")
         has_tokenizer = folder and Path(folder, "tokenizer_config.json").is_file()
         name = settings.name or (folder if has_tokenizer else origin.model)
