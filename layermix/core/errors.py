@@ -19,9 +19,9 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def check_version(found: object, supported: int, what: str) -> None:
-    """Refuse a stored file whose format this release cannot read."""
-    if found != supported:
+    """Refuse a stored file of a later format. Every earlier one can be read."""
+    if found not in range(1, supported + 1):
         raise InputError(
-            f"{what} has format version {found}, and this layermix reads version {supported}. "
+            f"{what} has format version {found}, and this layermix reads up to {supported}. "
             "Upgrade layermix."
         )

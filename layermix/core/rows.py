@@ -31,12 +31,14 @@ class Row:
         response: Exactly as the user gave it, since every offset refers to it.
         context: Clean text that the response should rest on.
         spans: The hallucinated ranges, sorted and apart, or None if nobody marked any row's.
+        part_of: For one sentence, its whole row and its place in that row's response.
     """
 
     prompt: Prompt = ""
     response: str = ""
     context: str = ""
     spans: tuple[Span, ...] | None = None
+    part_of: tuple["Row", Span] | None = None
 
     @property
     def question(self) -> str:

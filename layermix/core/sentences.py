@@ -6,7 +6,7 @@ sentence of a text that is still being written are final, which no kept splitter
 
 import re
 
-from layermix.core.rows import Span
+from layermix.core.rows import Row, Span
 
 _CLOSERS = r"""["')\]*\u2019\u201d\u300d\u300f\uff09]"""
 _ENDING = re.compile(
@@ -32,3 +32,14 @@ def sentences(text: str) -> list[Span]:
             found.append(Span(start, start + len(text[start:end].rstrip())))
             start = following.start()
     return [*found, Span(start, len(text.rstrip()))] if text.strip() else []
+
+
+def sentence_rows(row: Row) -> list[Row]:
+    """A row for each sentence, with the parts of the true spans that lie in it."""
+    rows = []
+    for start, end in sentences(row.response):
+        within = (Span(max(a, start) - start, min(b, end) - start) for a, b in row.spans or ())
+        spans = None if row.spans is None else tuple(s for s in within if s.start < s.end)
+        text = row.response[start:end]
+        rows.append(Row(row.prompt, text, row.context, spans, (row, Span(start, end))))
+    return rows

@@ -6,12 +6,14 @@ from typing import Literal, NamedTuple
 
 from layermix.core.errors import InputError
 
-Pooling = Literal["last", "mean"]
-"""Of a response's tokens: the last, or their mean."""
+Pooling = Literal["last", "mean", "max", "prompt", "tokens"]
+"""Of a response's tokens: the last, their mean, their maximum, the token before them, or all."""
 
-Signal = Literal["output", "lookback", "evidence"]
-"""`output` is a block's raw output. `lookback` is each head's ratio of attention to the context.
-`evidence` is all that a span detector reads of a token, from the layers up to the site's."""
+Signal = Literal["output", "heads", "mlp", "lookback", "evidence"]
+"""A block's raw `output`; its attention `heads`' outputs side by side; its `mlp`'s output; each
+head's `lookback` ratio; or the `evidence` that a span detector reads from the blocks up to it."""
+
+FROM_ATTENTION = ("lookback", "evidence")
 
 
 class Site(NamedTuple):
@@ -47,14 +49,26 @@ class Origin:
     canary: Sequence[float] = field(default=(), compare=False, repr=False)
     """What the model computes for a few fixed rows, if that is known."""
 
-    def differs_from(self, other: "Origin") -> str | None:
-        """What keeps a probe of one origin from reading states of the other."""
-        if self.weights != other.weights:
-            return "model"
-        same = all(
-            getattr(self, p) == getattr(other, p) for p in ("format", "template", "tokenizer")
+
+def difference(a: Origin | None, a_width: int, b: Origin | None, b_width: int) -> str | None:
+    """What keeps a probe of one origin from reading states of the other, as far as is known."""
+    if a_width != b_width or (a and b and a.weights != b.weights):
+        return "model"
+    if a and b and (a.format, a.template, a.tokenizer) != (b.format, b.template, b.tokenizer):
+        return "text format"
+    return None
+
+
+def require_origin(theirs: Origin | None, width: int, ours: Origin | None, own_width: int) -> None:
+    """Raise unless a probe of origin `ours` can read activations of origin `theirs`."""
+    if what := difference(theirs, width, ours, own_width):
+        trained = (
+            f" ({ours.model}, {ours.format} format, template {ours.template!r})" if ours else ""
         )
-        return None if same else "text format"
+        raise InputError(
+            f"These activations come from another {what} than the probe's{trained}. Extract them as "
+            "in training, or train again."
+        )
 
 
 def require_sites(wanted: Sequence[Site], held: Sequence[Site]) -> None:
@@ -65,5 +79,5 @@ def require_sites(wanted: Sequence[Site], held: Sequence[Site]) -> None:
             raise InputError(
                 f"The probe reads {site}, but the activations hold layers {min(layers)} to "
                 f"{max(layers)}, pooled by {' and '.join(sorted(set(poolings)))}. Choose among "
-                "those, or extract more with --llm.poolings."
+                "those, or extract more with --llm.layers and --llm.poolings."
             )
