@@ -6,14 +6,13 @@ appear by rename, so ranks and runs write side by side and a killed run leaves o
 
 import json
 import logging
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -21,123 +20,160 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from layermix.core.errors import check_version
-from layermix.core.files import atomically, remove_abandoned
+from layermix.core.files import atomically, remove_abandoned, scratch
 from layermix.core.sites import Origin, Site
 from layermix.datamodules.activations import Activations, Block
 from layermix.numerics.kernels import raw_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "layermix-cache.json"
 ABANDONED_SECONDS = 3600  # no live run takes this long to write a shard
 
 log = logging.getLogger(__name__)
 
 
-def cache_root(cache_dir: str | Path | None = None) -> Path:
-    """`cache_dir`, else $LAYERMIX_CACHE, else the user's cache folder."""
-    chosen = cache_dir or os.environ.get("LAYERMIX_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("layermix")
+def shelf_of(site: Site) -> str:
+    """The subfolder for a site. All sites of a shard have one width, and the same units."""
+    parts = [part for part in site[1:] if part == "tokens" or part == site.signal != "output"]
+    return "-".join([*parts, *([str(site.layer)] if site.signal == "evidence" else [])])
 
 
 class ActivationCache:
-    """The cached rows of one model in one dtype: their states, or else one named `score` each."""
+    """The cached rows of one model in one dtype, on one `shelf`: a kind of site, or a score."""
 
-    def __init__(self, root: Path, origin: Origin, score: str = "") -> None:
+    def __init__(self, root: Path, origin: Origin, shelf: str = "") -> None:
         self.origin = origin
-        key = f"{FORMAT_VERSION} {origin.weights} {origin.dtype}"
+        # Formats 1 and 2 share their folders, since a shard of the first is one of the second.
+        key = f"1 {origin.weights} {origin.dtype}"
         self._manifest = root / xxhash.xxh3_64_hexdigest(key.encode()) / MANIFEST
-        self.folder = self._manifest.parent / score
+        self.folder = self._manifest.parent / shelf
         if self._manifest.exists():
-            check_version(
-                _about(self._manifest)["format_version"], FORMAT_VERSION, str(self._manifest)
-            )
-        self._verified: set[tuple[Path, Site]] = set()
+            version = _about(self._manifest)["format_version"]
+            check_version(version, FORMAT_VERSION, str(self._manifest))
 
-    def missing(self, keys: Sequence[bytes], sites: Sequence[Site]) -> np.ndarray:
-        """(row,) True where no sound shard holds the row at all of `sites`."""
-        return self._locate(keys, sites)[1][:, 0] < 0
+    def missing(
+        self, keys: Sequence[bytes], sites: Sequence[Site], verify: bool = False
+    ) -> np.ndarray:
+        """(row,) True where no shard, or with `verify` no sound one, holds the row at all `sites`."""
+        blocks, places = self._locate(keys, sites)
+        if verify and not all(b.verify(site) for b in blocks if b.verify for site in sites):
+            return self.missing(keys, sites, verify)
+        return places[:, 0] < 0
 
-    def open(self, keys: Sequence[bytes], sites: Sequence[Site]) -> Activations:
-        """Map the rows with these keys, in this order."""
+    def open(
+        self,
+        keys: Sequence[bytes],
+        sites: Sequence[Site],
+        repair: Callable[[], Activations] | None = None,
+    ) -> Activations:
+        """Map the rows with these keys. `repair` is called if a shard turns out to be damaged."""
         blocks, places = self._locate(keys, sites)
         if (places < 0).any():
             raise OSError(
                 f"Rows are missing from {self.folder} after extraction. Every node must see the "
                 "same --cache_dir, and nothing may remove it during a run."
             )
-        return Activations(blocks, places, sites, self.origin)
+        return Activations(blocks, places, sites, self.origin, repair)
 
-    def write(self, keys: Sequence[bytes], sites: Sequence[Site], hidden: Tensor) -> None:
-        """Store (site, row, width) `hidden` as one shard."""
+    def write(
+        self,
+        keys: Sequence[bytes],
+        sites: Sequence[Site],
+        hidden: Tensor,
+        counts: Sequence[int] = (),
+    ) -> None:
+        """Store (site, unit, width) `hidden` as one shard. Rows have one unit, or `counts`."""
         remove_abandoned(self.folder, ABANDONED_SECONDS)
-        if not self._manifest.exists():
+        if not self._manifest.exists() or _about(self._manifest)["format_version"] < FORMAT_VERSION:
             about = {"model": self.origin.model, "dtype": self.origin.dtype}
-            with atomically(self._manifest) as partial:
-                partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **about}))
-        table = torch.frombuffer(bytearray().join(keys), dtype=torch.uint8).view(len(keys), -1)
-        metadata = {
-            "sites": json.dumps(sites),
-            "checksums": json.dumps(
-                [_checksum(table, *pair) for pair in zip(sites, hidden, strict=True)]
-            ),
+            with atomically(self._manifest) as temporary:
+                temporary.write_text(json.dumps({"format_version": FORMAT_VERSION, **about}))
+        index = {
+            "keys": torch.frombuffer(bytearray().join(keys), dtype=torch.uint8).view(len(keys), -1)
         }
-        name = xxhash.xxh3_128_hexdigest(metadata["checksums"].encode())
-        with atomically(self.folder / f"{name}.safetensors") as partial:
+        if counts:
+            index["counts"] = torch.tensor(counts)
+        checksums = json.dumps(
+            [_checksum(index, *pair) for pair in zip(sites, hidden, strict=True)]
+        )
+        name = xxhash.xxh3_128_hexdigest(checksums.encode())
+        metadata = {"sites": json.dumps(sites), "checksums": checksums}
+        # safetensors writes a private temporary file, so it gets a folder that can be cleared.
+        with scratch(self.folder) as staging:
             try:
-                save_file({"keys": table, "hidden": hidden}, partial, metadata)
+                save_file(index | {"hidden": hidden}, staged := staging / name, metadata)
             except SafetensorError as error:
                 raise OSError(f"Cannot write to {self.folder}: {error}") from error
+            staged.chmod(staging.stat().st_mode & 0o666)  # as the umask has it
+            staged.replace(self.folder / f"{name}.safetensors")
 
     def _locate(
         self, keys: Sequence[bytes], sites: Sequence[Site]
     ) -> tuple[list[Block], np.ndarray]:
-        """The shards that hold `keys`, and (row, 2) places in them, -1 for a missing row."""
+        """The shards that hold `keys`, and (row, 3) places in them, -1 for a missing row."""
         blocks: list[Block] = []
-        found: dict[bytes, tuple[int, int]] = {}
+        found: dict[bytes, tuple[int, ...]] = {}
         wanted = set(keys)
         # Oldest first: when two runs stored a row, every later run reads the same copy.
         for path in sorted(self.folder.glob("*.safetensors"), key=lambda p: (p.stat().st_mtime, p)):
             if not wanted:
                 break
             try:
-                shard = self._open_shard(path, wanted, sites)
-            except (SafetensorError, ValueError, LookupError, TypeError):
-                log.warning("Shard %s is damaged; its rows will be extracted again.", path)
-                path.unlink(missing_ok=True)
+                shard = _Shard(path)
+            except _Damaged:
+                _discard(path)
                 continue
-            if shard:
-                block, positions = shard
-                found |= {key: (len(blocks), position) for key, position in positions.items()}
-                wanted -= positions.keys()
-                blocks.append(block)
-        return blocks, np.array([found.get(key, (-1, -1)) for key in keys])
-
-    def _open_shard(
-        self, path: Path, wanted: set[bytes], sites: Sequence[Site]
-    ) -> tuple[Block, dict[bytes, int]] | None:
-        """Map a shard that holds `sites` for some wanted rows, and check what will be read."""
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata()
-            held = [Site(*site) for site in json.loads(metadata["sites"])]
-            table = file.get_tensor("keys")
-            stored = map(bytes, table.numpy())
-            positions = {key: position for position, key in enumerate(stored) if key in wanted}
-            if not positions or not set(sites) <= set(held):
-                return None
-            hidden = file.get_tensor("hidden")
-        checksums = json.loads(metadata["checksums"])
-        for site, states, checksum in zip(held, hidden, checksums, strict=True):
-            if site in sites and (path, site) not in self._verified:
-                if _checksum(table, site, states) != checksum:
-                    raise ValueError(f"wrong checksum at {site}")
-                self._verified.add((path, site))
-        return Block(held, hidden), positions
+            if set(sites) <= set(shard.sites) and (places := shard.places(wanted)):
+                found |= {key: (len(blocks), *place) for key, place in places.items()}
+                wanted -= places.keys()
+                blocks.append(Block(shard.sites, shard.hidden, shard.verify))
+        return blocks, np.array([found.get(key, (-1, -1, -1)) for key in keys])
 
 
-def _checksum(keys: Tensor, site: Site, states: Tensor) -> str:
+class _Damaged(Exception):
+    """The file itself is at fault. No other error may cost a shard."""
+
+
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        self.path, self._sound = path, dict[Site, bool]()
+        try:
+            with safe_open(path, framework="pt") as file:
+                metadata, self.index = file.metadata(), {n: file.get_tensor(n) for n in file.keys()}  # noqa: SIM118
+            self.sites = [Site(*site) for site in json.loads(metadata["sites"])]
+            self.checksums, self.hidden = (
+                json.loads(metadata["checksums"]),
+                self.index.pop("hidden"),
+            )
+            self.keys = self.index["keys"].numpy()
+        except (SafetensorError, json.JSONDecodeError, KeyError) as error:
+            raise _Damaged from error
+
+    def places(self, wanted: set[bytes]) -> dict[bytes, tuple[int, int]]:
+        """The first unit and the count of units of each wanted row that is here."""
+        counts = self.index["counts"].tolist() if "counts" in self.index else [1] * len(self.keys)
+        rows = zip(map(bytes, self.keys), accumulate(counts, initial=0), counts, strict=False)
+        return {key: (first, count) for key, first, count in rows if key in wanted}
+
+    def verify(self, site: Site) -> bool:
+        if site not in self._sound:
+            column = self.sites.index(site)
+            found = _checksum(self.index, site, self.hidden[column])
+            self._sound[site] = found == self.checksums[column]
+            if not self._sound[site]:
+                _discard(self.path)
+        return self._sound[site]
+
+
+def _discard(shard: Path) -> None:
+    log.warning("Shard %s is damaged; its rows will be extracted again.", shard)
+    shard.unlink(missing_ok=True)
+
+
+def _checksum(index: dict[str, Tensor], site: Site, states: Tensor) -> str:
     digest = xxhash.xxh3_64(f"{site.layer} {site.pooling} {states.dtype}".encode())
-    digest.update(raw_bytes(keys))
-    digest.update(raw_bytes(states))
+    for part in (*(index[name] for name in sorted(index)), states):
+        digest.update(raw_bytes(part))
     return digest.hexdigest()
 
 
