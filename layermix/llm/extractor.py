@@ -1,9 +1,11 @@
 """Running the decoder over packed rows and pooling each block's output."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,17 +15,19 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from layermix.core.sites import Site
-from layermix.datamodules.activations import require_finite
 from layermix.llm.architecture import find_blocks, find_decoder
+from layermix.llm.attention import Keys, Prefixes, RowAttention
 from layermix.llm.packing import (
     Layout,
     Pack,
     batch_packs,
+    join_packs,
     lay_out,
     pack_singly,
     pack_trees,
     rows_of,
 )
+from layermix.llm.signals import TAPS, Reading, tap
 from layermix.llm.tokens import Tokens
 from layermix.numerics.kernels import HAS_ONEDNN, product
 
@@ -50,7 +54,15 @@ PACKABLE = frozenset(
         "smollm3",
     }
 )
-MAX_PACK_TOKENS = 4096
+MAX_MASKED_TOKENS, MAX_PACK_TOKENS = 4096, 32768
+LONG_ROW = 384  # from here on, a call for each row costs less than a mask
+
+
+def can_attend(config: Any) -> bool:
+    """Whether a model's attention can be packed, and its weights read."""
+    return config.get_text_config().model_type in PACKABLE and type(config).__module__.startswith(
+        "transformers."
+    )
 
 
 class _DeepEnough(Exception):
@@ -85,85 +97,105 @@ class Extractor:
         self.dtype = model.dtype
         # A CPU is fastest when a batch stays in its caches, a GPU when it is saturated.
         self.batch_tokens = batch_tokens or (1536 if self.device.type == "cpu" else 16384)
-        self.packing = (
-            packing
-            and self.config.model_type in PACKABLE
+        self.attends = (
+            can_attend(model.config)
             and type(model).__module__.startswith("transformers.")
             and self.config._attn_implementation in ("sdpa", "eager")
         )
+        self.packing = packing and self.attends
+        # LongRoPE rescales a whole batch once one row passes its limit, so those rows go apart.
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        is_long = rope.get("rope_type") == "longrope"
+        self.rescaled_after = rope["original_max_position_embeddings"] if is_long else np.inf
 
-    def plan(self, tokens: Sequence[Tokens], *families: Sequence[int]) -> list[list[Pack]]:
+    def plan(
+        self, tokens: Sequence[Tokens], *families: Sequence[int], by_row: bool | None = None
+    ) -> list[list[Pack]]:
         """Arrange rows into batches. Rows of different `families` share no tokens.
 
-        The plan depends on the rows' tokens, not on their order.
+        Long rows attend row by row, unless `by_row` says that all do, or none. The plan depends
+        on the rows' tokens, not on their order.
         """
-        # A tree mask replaces the sliding window, so longer rows take the plain path. LongRoPE
-        # rescales a whole batch once one row passes its limit, so those rows go apart.
+        # A mask replaces the sliding window, so it serves only the rows within that.
         window = getattr(self.config, "sliding_window", None) or np.inf
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        rescaled = np.inf
-        if rope.get("rope_type") == "longrope":
-            rescaled = rope["original_max_position_embeddings"]
-        longest = min(window, rescaled) if self.packing else 0
-
-        limit = int(min(MAX_PACK_TOKENS, getattr(self.config, "max_position_embeddings", np.inf)))
+        longest = min(window, self.rescaled_after, np.inf if by_row is False else LONG_ROW)
+        positions = getattr(self.config, "max_position_embeddings", np.inf)
+        limit = int(min(MAX_MASKED_TOKENS, positions))
         # Attention costs 4·width operations a token pair, and the rest of a block 24·width² a
         # token at about twice the throughput.
-        attention_cost, packs = 1 / (3 * self.config.hidden_size), []
-        for rows in families:
-            short = [row for row in rows if len(tokens[row].ids) <= longest]
-            packs += pack_trees(tokens, short, limit, attention_cost)
-            packs += pack_singly(tokens, [row for row in rows if len(tokens[row].ids) > longest])
+        attention_cost = 1 / (3 * self.config.hidden_size)
 
-        def kind(pack: Pack) -> tuple[bool, bool]:
-            is_tree = len(pack.rows) > 1
-            return is_tree, not is_tree and pack.length > rescaled
+        def route(row: int) -> tuple[str, bool]:
+            length = len(tokens[row].ids)
+            how = "mask" if self.packing and length <= longest else "alone"
+            if self.attends and (by_row or (by_row is None and self.packing and how == "alone")):
+                how = "by row"
+            return how, length > self.rescaled_after
 
-        return list(batch_packs(packs, self.batch_tokens, kind))
+        packs: dict[tuple[bool, bool], list[Pack]] = defaultdict(list)
+        for family in families:
+            for (how, rescaled), same in groupby(sorted(family, key=route), key=route):
+                rows, into = list(same), packs[how == "by row", rescaled]
+                if how == "alone" or not self.packing:
+                    into += pack_singly(tokens, rows)
+                elif how == "mask":
+                    into += pack_trees(tokens, rows, limit, attention_cost)
+                else:  # the small cost keeps rows apart that share only a header
+                    into += pack_trees(tokens, rows, MAX_PACK_TOKENS, 2e-5)
+        return [
+            batch
+            for (joined, _), some in sorted(packs.items(), reverse=True)
+            for batch in (join_packs if joined else batch_packs)(some, self.batch_tokens)
+        ]
 
     @torch.inference_mode()
-    def run(self, tokens: Sequence[Tokens], batch: Sequence[Pack], sites: Sequence[Site]) -> Tensor:
-        """(row, site, width) on the model's device, for the rows of `batch` in `rows_of` order."""
-        layout = lay_out(tokens, batch)
-        lengths = np.array([len(response) for response in layout.responses])
-        response, first, last = (
-            torch.from_numpy(index).to(self.device)
-            for index in (
-                np.concatenate(layout.responses),
-                lengths.cumsum() - lengths,
-                np.array([response[-1] for response in layout.responses]),
-            )
-        )
-        pooled: dict[Site, Tensor] = {}
-        deepest = max(site.layer for site in sites)
+    def run(
+        self,
+        tokens: Sequence[Tokens],
+        batch: Sequence[Pack],
+        sites: Sequence[Site],
+        prefixes: Prefixes | None = None,
+    ) -> dict[Site, Tensor]:
+        """Each site's (row, width), or (token, width), for the rows of `batch` in `rows_of` order.
 
-        def pool(layer: int, hidden: Tensor) -> None:
-            hidden = hidden.flatten(0, 1)
-            if Site(layer, "last") in sites:
-                pooled[Site(layer, "last")] = hidden.index_select(0, last)
-            if Site(layer, "mean") in sites:
-                pooled[Site(layer, "mean")] = F.embedding_bag(response, hidden.float(), first)
-            if layer == deepest:
+        Attention signals and `prefixes` need a batch that attends row by row.
+        """
+        depth, kept = max(site.layer for site in sites) + 1, dict[int, Keys]()
+        if prefixes is not None and batch[0].by_row:
+            pack, kept = prefixes.shorten(tokens, batch[0], depth, self.rescaled_after)
+            batch = [pack]
+        layout, rows = lay_out(tokens, batch, kept), rows_of(batch)
+        reading = Reading(sites, [tokens[row] for row in rows], layout, self.device, self.dtype)
+        attention = RowAttention(
+            layout.branches, [kept.get(row) for row in rows], reading.observers(), prefixes
+        )
+
+        def see(layer: int, hidden: Tensor) -> None:
+            reading.see(layer, "output", hidden)
+            if layer == depth - 1:
                 raise _DeepEnough
 
-        with self.watching({site.layer for site in sites}, pool), suppress(_DeepEnough):
-            self.decode(layout)
-        hidden = torch.stack([pooled[site].to(self.dtype) for site in sites], dim=1)
-        fix = "float16 overflows at 65,504: use --llm.dtype bfloat16 or float32."
-        if self.dtype != torch.float16:
-            fix = "Check the model's weights."
-        require_finite(hidden, sites, rows_of(batch), fix)
-        return hidden
+        with ExitStack() as stack:
+            stack.enter_context(self.watching(reading.layers, see))
+            for layer, signal in {(s.layer, s.signal) for s in sites if s.signal in TAPS}:
+                stack.enter_context(
+                    tap(self.blocks[layer], signal, partial(reading.see, layer, signal))
+                )
+            stack.enter_context(suppress(_DeepEnough))
+            self.decode(layout, attention)
+        attention.remember()
+        return reading.finish(rows)
 
-    def decode(self, layout: Layout) -> Tensor:
+    def decode(self, layout: Layout, attention: RowAttention | None = None) -> Tensor:
         """(pack × token, width) states after the final norm."""
-        # Padding on the right needs no mask: a causal model never looks at it.
-        with self.fast_products():
-            output = self.decoder(
-                input_ids=torch.from_numpy(layout.ids).to(self.device),
-                use_cache=False,
-                **(self._tree_inputs(layout) if layout.is_tree else {}),
-            )
+        inputs = {"input_ids": torch.from_numpy(layout.ids).to(self.device)}
+        with self.lock, self.fast_products(), ExitStack() as stack:
+            if layout.branches:
+                stack.enter_context((attention or RowAttention(layout.branches)).within(self.model))
+                inputs["position_ids"] = torch.from_numpy(layout.depths).to(self.device)
+            elif layout.is_tree:  # padding on the right needs no mask: nothing looks at it
+                inputs |= self._tree_inputs(layout)
+            output = self.decoder(**inputs, use_cache=False)
         return output.last_hidden_state.flatten(0, 1).to(self.device)
 
     def fast_products(self) -> AbstractContextManager[Any]:
@@ -184,7 +216,7 @@ class Extractor:
             see(layer, hidden.to(self.device))
 
         with self.lock, ExitStack() as hooks:
-            for layer in layers:
+            for layer in sorted(layers):
                 hooks.enter_context(self.blocks[layer].register_forward_hook(partial(hook, layer)))
             yield
 

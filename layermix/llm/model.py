@@ -3,31 +3,26 @@
 import gc
 import logging
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
 import xxhash
-from torch import Tensor
-from tqdm.auto import tqdm
 
+from layermix.core.devices import fastest_dtype
 from layermix.core.errors import InputError
-from layermix.core.files import Journal
+from layermix.core.files import Journal, cache_root
 from layermix.core.sites import Origin, Site
-from layermix.datamodules.cache import cache_root
 from layermix.llm import canary
 from layermix.llm.architecture import twin
 from layermix.llm.extractor import Extractor
 from layermix.llm.loading import Loader, loading
-from layermix.llm.memory import unless_out_of_memory
-from layermix.llm.packing import Pack, halve, rows_of, size_of
 from layermix.llm.settings import DType, LLMSettings, ModelSettings
-from layermix.llm.tokens import Tokens, make_encoder
+from layermix.llm.tokens import make_encoder
 from layermix.llm.weights import ModelFiles
 
 log = logging.getLogger(__name__)
@@ -55,7 +50,6 @@ class LanguageModel:
         loaded: Any = None,
     ) -> None:
         self.settings, self.device, self.layout = settings, device, layout
-        self._room = float("inf")  # the most tokens that may fit in memory
         self._root, self._loaded = cache_root(cache_dir), loaded
         self._lock = threading.RLock()
         self._extractor: Extractor | None = None
@@ -116,7 +110,8 @@ class LanguageModel:
     def sites(self) -> list[Site]:
         """The layers of the settings under each of their poolings."""
         layers = sorted({n % self.layers for n in self.settings.layers} or range(self.layers))
-        return [Site(n, pooling) for pooling in sorted(self.settings.poolings) for n in layers]
+        poolings, signal = sorted(self.settings.poolings), self.settings.signal
+        return [Site(n, pooling, signal) for pooling in poolings for n in layers]
 
     @property
     def origin(self) -> Origin:
@@ -186,49 +181,6 @@ class LanguageModel:
             change,
         )
 
-    def run(
-        self,
-        tokens: Sequence[Tokens],
-        batches: Sequence[Sequence[Pack]],
-        sites: Sequence[Site],
-        progress: bool = False,
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        """Yield each batch's row numbers and its (row, site, width) states, on the CPU."""
-
-        def states(batch: Sequence[Pack]) -> Tensor:
-            return self.extractor.run(tokens, batch, sites)
-
-        return self.map(states, tokens, batches, "Extracting" if progress else None)
-
-    def map(
-        self,
-        compute: Callable[[Sequence[Pack]], Tensor],
-        tokens: Sequence[Tokens],
-        batches: Sequence[Sequence[Pack]],
-        progress: str | None = None,
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        """Yield each batch's row numbers and result. A batch that exhausts memory is halved."""
-        pending, total = deque(batches), sum(map(size_of, batches))
-        with tqdm(
-            desc=progress,
-            total=total,
-            unit="token",
-            unit_scale=True,
-            mininterval=1,
-            disable=not progress,
-        ) as bar:
-            while pending:
-                batch = pending.popleft()
-                rows, size = rows_of(batch), size_of(batch)
-                if size <= self._room or len(rows) == 1:
-                    result = unless_out_of_memory(partial(compute, batch), len(rows))
-                    if result is not None:
-                        yield rows, result.cpu()
-                        bar.update(size)
-                        continue
-                    self._room = 0.75 * size
-                pending.extendleft(reversed(halve(tokens, batch)))
-
     def count_parameters(self) -> int:
         """From the config alone."""
         return self._loader.count_parameters()
@@ -291,15 +243,3 @@ def require_reachable(name: str) -> None:
     """Raise now if a model that will be needed later cannot be found."""
     with loading(name):
         ModelFiles(str(Path(name).expanduser()), None)
-
-
-def fastest_dtype(device: torch.device) -> str:
-    """A half-precision type where the hardware has one; emulated, it is ten times slower."""
-    if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
-        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
-    if device.type == "cpu":
-        features = torch.cpu.get_capabilities()
-        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "sve_bf16"))
-        return "bfloat16" if native else "float32"
-    return "bfloat16"

@@ -3,9 +3,10 @@
 Sorted by token ids, neighbours share their longest prefixes. A pack is a run of neighbours stored
 as a tree: each row adds only its new suffix, a token's position is its depth, and a mask lets it
 see its ancestors alone. A pack of one row is that row, so plain padded batches are a special case.
+A mask costs the square of a pack, so a pack of long rows has none, and attends row by row.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -20,6 +21,17 @@ class Pack(NamedTuple):
     rows: list[int]
     shared: list[int]
     length: int
+    by_row: bool = False
+
+
+class Branch(NamedTuple):
+    """A row in its pack: its first `shared` tokens were computed before, and the rest lie at `new`."""
+
+    row: Tokens
+    shared: int
+    new: slice
+    path: np.ndarray
+    """Where each of its tokens lies, or -1 for one that an earlier pass computed."""
 
 
 class Layout(NamedTuple):
@@ -36,6 +48,13 @@ class Layout(NamedTuple):
     parents: np.ndarray
     """(pack × token,): where each token's predecessor lies, or -1 for the first of a row."""
     is_tree: bool
+    branches: list[Branch]
+    """Each row, if the batch attends row by row. It is then a single pack."""
+
+
+def response_start(row: Tokens) -> int:
+    """Where the response begins, which is before `start` if only a later part of it is read."""
+    return min(row.start, len(row.ids) - len(row.offsets))
 
 
 def pack_trees(
@@ -82,12 +101,10 @@ def pack_singly(tokens: Sequence[Tokens], rows: Sequence[int]) -> list[Pack]:
     return [Pack([row], [0], len(tokens[row].ids)) for row in ordered]
 
 
-def batch_packs(
-    packs: Sequence[Pack], batch_tokens: int, kind: Callable[[Pack], Hashable]
-) -> Iterator[list[Pack]]:
-    """Batch packs of one `kind` and similar length, longest first so that memory fails early."""
-    ordered = sorted(packs, key=lambda pack: -pack.length)
-    for _, similar in groupby(sorted(ordered, key=lambda pack: repr(kind(pack))), key=kind):
+def batch_packs(packs: Sequence[Pack], batch_tokens: int) -> Iterator[list[Pack]]:
+    """Batch packs of similar length, longest first so that memory fails early. Trees go apart."""
+    ordered = sorted(packs, key=lambda pack: (len(pack.rows) > 1, -pack.length))
+    for _, similar in groupby(ordered, key=lambda pack: len(pack.rows) > 1):
         batch: list[Pack] = []
         for pack in similar:
             if batch and (len(batch) + 1) * batch[0].length > batch_tokens:
@@ -95,6 +112,23 @@ def batch_packs(
                 batch = []
             batch.append(pack)
         yield batch
+
+
+def join_packs(packs: Sequence[Pack], batch_tokens: int) -> Iterator[list[Pack]]:
+    """Batches that attend row by row: packs end to end, with no padding, longest first."""
+    joined = Pack([], [], 0, True)
+    for rows, shared, length, _ in sorted(packs, key=lambda pack: -pack.length):
+        if joined.rows and joined.length + length > batch_tokens:
+            yield [joined]
+            joined = Pack([], [], 0, True)
+        joined = Pack(joined.rows + rows, joined.shared + shared, joined.length + length, True)
+    if joined.rows:
+        yield [joined]
+
+
+def reshare(tokens: Sequence[Tokens], pack: Pack, shared: list[int]) -> Pack:
+    length = sum(len(tokens[row].ids) for row in pack.rows) - sum(shared)
+    return pack._replace(shared=shared, length=length)
 
 
 def rows_of(batch: Sequence[Pack]) -> list[int]:
@@ -114,26 +148,36 @@ def halve(tokens: Sequence[Tokens], batch: Sequence[Pack]) -> list[list[Pack]]:
     middle = len(pack.rows) // 2
     for part in (slice(middle), slice(middle, None)):
         rows, shared = pack.rows[part], [0, *pack.shared[part][1:]]
-        halves.append([Pack(rows, shared, sum(len(tokens[row].ids) for row in rows) - sum(shared))])
+        halves.append([reshare(tokens, pack._replace(rows=rows), shared)])
     return halves
 
 
-def lay_out(tokens: Sequence[Tokens], batch: Sequence[Pack]) -> Layout:
-    """Write out the tokens of a batch. Padding is token 0, and no other token sees it."""
+def lay_out(tokens: Sequence[Tokens], batch: Sequence[Pack], kept: Container[int] = ()) -> Layout:
+    """Write out the tokens of a batch. Padding is token 0, and no other token sees it.
+
+    The `kept` rows share their prefix with an earlier pass, and not with the row before.
+    """
     width = max(pack.length for pack in batch)
     ids, depths = np.zeros((2, len(batch), width), dtype=np.int64)
     ends = np.tile(np.arange(1, width + 1), (len(batch), 1))
-    responses, parents = [], np.full(ids.size, -1)
+    responses, branches, parents = [], [], np.full(ids.size, -1)
     for line, pack in enumerate(batch):
         path, filled = np.empty(0, dtype=np.int64), 0
         for row, shared in zip(pack.rows, pack.shared, strict=True):
             suffix = tokens[row].ids[shared:]
             slots = np.arange(filled, filled + len(suffix))
-            path = np.concatenate([path[:shared], slots])
+            path = np.concatenate([np.full(shared, -1) if row in kept else path[:shared], slots])
             filled += len(suffix)
             ids[line, slots] = suffix
             depths[line, slots] = np.arange(shared, len(path))
-            ends[line, path] = filled
+            if pack.by_row:
+                branches.append(
+                    Branch(tokens[row], shared, slice(filled - len(slots), filled), path)
+                )
+            else:
+                ends[line, path] = filled
             responses.append(line * width + path[tokens[row].start :])
-            parents[line * width + path[1:]] = line * width + path[:-1]
-    return Layout(ids, depths, ends, responses, parents, any(len(pack.rows) > 1 for pack in batch))
+            first = max(shared, 1)
+            parents[line * width + path[first:]] = line * width + path[first - 1 : -1]
+    is_tree = any(len(pack.rows) > 1 for pack in batch)
+    return Layout(ids, depths, ends, responses, parents, is_tree, branches)

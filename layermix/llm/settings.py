@@ -21,7 +21,9 @@ class LLMSettings:
         template: Wraps the prompt, as in "Q: {prompt}\\nA:". A named dataset brings its own for
             the plain format.
         max_length: Most tokens in a row; the model's own limit applies if it is lower.
-        poolings: What to cache: the last response token, the mean over the response, or both.
+        poolings: What to cache of a response: its `last` token, the `mean` or `max` over it, or
+            the last `prompt` token.
+        signal: What to cache of a block: its output, its attention heads' or its MLP's.
         layers: The layers to cache, as in [8,12,-1], where -1 is the last. The default is all.
         packing: Compute shared prefixes once, where that is exact for the model.
         batch_tokens: Tokens in a forward pass. The default depends on the device.
@@ -41,6 +43,7 @@ class LLMSettings:
     batch_tokens: int | None = None
     device_map: str | None = None
     trust_remote_code: bool = False
+    signal: Literal["output", "heads", "mlp"] = "output"
 
     def __post_init__(self) -> None:
         if self.template is not None and self.template.count("{prompt}") != 1:
@@ -49,8 +52,11 @@ class LLMSettings:
             raise InputError("--llm.max_length must be at least 2.")
         if self.batch_tokens is not None and self.batch_tokens < 1:
             raise InputError("--llm.batch_tokens must be at least 1.")
-        if not self.poolings or len(set(self.poolings)) < len(self.poolings):
-            raise InputError("--llm.poolings must be [last], [mean] or [last,mean].")
+        known = {"last", "mean", "max", "prompt"}.intersection(self.poolings)
+        if not self.poolings or len(known) < len(self.poolings):
+            raise InputError("--llm.poolings takes last, mean, max or prompt, as in [last,mean].")
+        if self.signal not in ("output", "heads", "mlp"):
+            raise InputError("--llm.signal must be output, heads or mlp.")
 
 
 @dataclass(frozen=True)

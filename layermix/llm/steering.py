@@ -14,6 +14,7 @@ from layermix.llm.extractor import Extractor
 from layermix.llm.head import Predicted
 from layermix.llm.model import LanguageModel
 from layermix.llm.packing import Pack, lay_out
+from layermix.llm.passes import in_batches
 from layermix.llm.tokens import Tokens
 
 
@@ -32,10 +33,10 @@ def steered_log_probabilities(
     families = defaultdict(list)
     for row, (ids, start, *_) in enumerate(tokens):
         families[ids[:start].tobytes()].append(row)
-    batches = model.extractor.plan(tokens, *families.values())
+    batches = model.extractor.plan(tokens, *families.values(), by_row=False)
     compute = partial(_sweep, model.extractor, tokens, layer, edits)
     totals = np.empty((len(tokens), len(edits)))
-    for rows, values in model.map(compute, tokens, batches, "Steering" if progress else None):
+    for rows, values in in_batches(compute, tokens, batches, "Steering" if progress else None):
         totals[rows] = values.numpy()
     return totals
 
