@@ -2,103 +2,73 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from layermix.core.files import digest
 from layermix.core.processes import Processes
 from layermix.core.rows import Row
 from layermix.core.sites import Site
 from layermix.datamodules.cache import ActivationCache
-from layermix.llm.caching import distinct_rows, find_missing, in_shards, plan_missing
+from layermix.llm.caching import distinct_rows, in_shards, plan_missing
 from layermix.llm.generation import Generator, plan_prompts
 from layermix.llm.model import LanguageModel
+from layermix.llm.passes import in_batches
 from layermix.llm.settings import GenerationSettings
-from layermix.llm.token_scores import token_scores
+from layermix.llm.token_scores import (
+    AttentionScore,
+    DoLa,
+    EigenScore,
+    Entropy,
+    HiddenScore,
+    LogProbability,
+    OfPass,
+    Perplexity,
+    token_scores,
+)
 from layermix.llm.tokens import Tokens
 
-SHARED_PASS = ("perplexity", "entropy", "llm_check_hidden", "llm_check_attention", "dola", "inside")
-TRAINING_FREE = (*SHARED_PASS, "p_true", "verbalized")
-
-P_TRUE = "Is the proposed answer true?\nA) True\nB) False\nThe proposed answer is:"
-VERBALIZED = (
-    "How confident are you, from 0 to 100, that the proposed answer is correct?\nConfidence:"
-)
 ONE_VALUE = [Site(0)]  # a score is stored as a state of width 1
 
 log = logging.getLogger(__name__)
 
 
-class TrainingFree:
-    """Scores prompts and responses with the language model alone."""
+class TrainingFree(Protocol):
+    """A frozen dataclass that scores rows with no training. Its fields are its settings."""
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        rows: Sequence[Row],
-        cache_root: Path,
-        processes: Processes,
-    ) -> None:
-        self.model, self.rows = model, rows
-        self.root, self.processes = cache_root, processes
-        self._judge = model.encoder.bare()
+    @property
+    def name(self) -> str: ...
 
-    def scores(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """(row,) scores by name. Those that can share a forward pass do."""
-        scores = {}
-        if shared := [name for name in names if name in SHARED_PASS]:
-            scores = self._passed(self.model.encoder.encode(self.rows), shared)
-        if "p_true" in names:
-            scores["p_true"] = self._p_true()
-        if "verbalized" in names:
-            scores["verbalized"] = self._verbalized()
-        return scores
+    def scores(self, desk: "Desk") -> np.ndarray:
+        """(row,) rising with doubt."""
 
-    def _p_true(self) -> np.ndarray:
-        questions = self._questions(P_TRUE)
-        tokens = self._judge.encode(
-            [Row(q.prompt, choice, q.context) for choice in "AB" for q in questions]
-        )
-        true, false = self._passed(tokens, ["log_probability"])["log_probability"].reshape(2, -1)
-        return torch.from_numpy(false - true).sigmoid().numpy()
 
-    def _verbalized(self) -> np.ndarray:
-        settings = GenerationSettings(max_new_tokens=8)
-        prompts = self._judge.encode_prompts(self._questions(VERBALIZED), settings.max_new_tokens)
-        keys, cache = [Tokens(ids, len(ids)).key() for ids in prompts], self._cache("verbalized")
-        missing = find_missing(cache, keys, ONE_VALUE, self.processes)
-        distinct = np.array(distinct_rows(keys))
-        planned = (
-            distinct[b]
-            for b in plan_prompts([prompts[row] for row in distinct], settings.batch_size)
-        )
-        batches = self.processes.share(
-            [batch[missing[batch]] for batch in planned if missing[batch].any()]
-        )
+@dataclass(frozen=True)
+class Desk:
+    """What such a method works with. `extras` are the rows' other columns."""
 
-        def answers() -> Iterator[tuple[list[int], Tensor]]:
-            generate = Generator(self.model, settings)
-            for rows in tqdm(batches, "Asking", delay=3, disable=not self.processes.is_first):
-                texts = [answer.text for answer in generate([prompts[row] for row in rows])]
-                yield rows.tolist(), torch.tensor([[[stated_doubt(text)]] for text in texts])
+    model: LanguageModel
+    rows: Sequence[Row]
+    tokens: Sequence[Tokens]
+    extras: Mapping[str, Sequence[Any]]
+    root: Path
+    processes: Processes
 
-        for rows, values in in_shards(answers()):
-            cache.write([keys[row] for row in rows], ONE_VALUE, values)
-        doubts = self._read(cache, keys)
-        if silent := np.isnan(doubts).sum():
-            log.info(
-                "verbalized: %d of %d replies gave no number from 0 to 100, and score 0.5.",
-                silent,
-                len(keys),
-            )
-        return np.nan_to_num(doubts, nan=0.5)
+    def scores(self, method: TrainingFree) -> list[np.ndarray]:
+        if not np.isfinite(found := method.scores(self)).all():
+            raise FloatingPointError("The scores are not finite.")
+        return [found]
 
-    def _questions(self, question: str) -> list[Row]:
+    def asking(self, question: str) -> list[Row]:
+        """Each row as a prompt that puts `question` about its response."""
         return [
             Row(
                 f"{row.question}\nProposed answer: {row.answer}\n{question}".strip(),
@@ -107,34 +77,126 @@ class TrainingFree:
             for row in self.rows
         ]
 
-    def _passed(self, tokens: Sequence[Tokens], names: Sequence[str]) -> dict[str, np.ndarray]:
-        keys, caches = [row.key() for row in tokens], {name: self._cache(name) for name in names}
-        missing = {
-            name: find_missing(caches[name], keys, ONE_VALUE, self.processes) for name in names
-        }
-        if needed := [name for name in names if missing[name].any()]:
-            extractor, lacking = self.model.extractor, np.any(list(missing.values()), axis=0)
-            batches = self.processes.share(
-                plan_missing(extractor, tokens, distinct_rows(keys), lacking)
+    def passed(self, tokens: Sequence[Tokens], methods: Sequence[OfPass]) -> list[np.ndarray]:
+        """The scores of `methods`, from one forward pass that they share."""
+
+        def compute(needed: list[Any], missing: np.ndarray) -> Iterable[tuple[list[int], Any]]:
+            extractor, progress = self.model.extractor, "Scoring without labels"
+            plan = partial(extractor.plan, tokens, by_row=False)
+            batches = self.processes.share(plan_missing(plan, distinct_rows(keys), missing))
+            scores = partial(token_scores, extractor, tokens, methods=needed)
+            return in_batches(
+                scores, tokens, batches, progress if self.processes.is_first else None
             )
-            compute = partial(token_scores, extractor, tokens, names=needed)
-            progress = "Scoring without labels" if self.processes.is_first else None
-            for rows, values in in_shards(self.model.map(compute, tokens, batches, progress)):
-                for name, column in zip(needed, values, strict=True):
-                    caches[name].write(
-                        [keys[row] for row in rows], ONE_VALUE, column[None, :, None]
-                    )
-        return {name: self._read(cache, keys) for name, cache in caches.items()}
 
-    def _cache(self, name: str) -> ActivationCache:
-        return ActivationCache(self.root, self.model.origin, name)
+        return self.cached(methods, keys := [row.key() for row in tokens], compute)
 
-    def _read(self, cache: ActivationCache, keys: Sequence[bytes]) -> np.ndarray:
-        self.processes.wait()
-        return cache.open(keys, ONE_VALUE).read(ONE_VALUE).flatten().double().numpy()
+    def cached(
+        self,
+        methods: Sequence[Any],
+        keys: Sequence[bytes],
+        compute: Callable[[list[Any], np.ndarray], Iterable[tuple[list[int], dict[Any, Tensor]]]],
+    ) -> list[np.ndarray]:
+        """Each method's value for each key. `compute` yields this process's share of those missing."""
+        caches = {
+            one: ActivationCache(self.root, self.model.origin, _shelf(one)) for one in methods
+        }
+
+        lacks = self.processes.on_first(
+            lambda: [caches[one].missing(keys, ONE_VALUE, verify=True) for one in methods]
+        )
+        needed = [one for one, missing in zip(methods, lacks, strict=True) if missing.any()]
+
+        def fill() -> None:
+            for rows, found in in_shards(compute(needed, np.any(lacks, axis=0)) if needed else ()):
+                for one, values in found.items():
+                    caches[one].write([keys[row] for row in rows], ONE_VALUE, values[None, :, None])
+
+        self.processes.each(fill)
+        return [
+            caches[one].open(keys, ONE_VALUE).read(ONE_VALUE).flatten().double().numpy()
+            for one in methods
+        ]
+
+
+def _shelf(method: Any) -> str:
+    """Its name, with a digest of any settings that are not the defaults."""
+    changed = [
+        (f.name, value) for f in fields(method) if (value := getattr(method, f.name)) != f.default
+    ]
+    return f"{method.name}-{digest(changed)[:12]}" if changed else method.name
+
+
+@dataclass(frozen=True)
+class PTrue:
+    """Kadavath et al. 2022: how much likelier the model finds "B) False" than "A) True"."""
+
+    name = "p_true"
+    question: str = "Is the proposed answer true?\nA) True\nB) False\nThe proposed answer is:"
+
+    def scores(self, desk: Desk) -> np.ndarray:
+        asked = desk.asking(self.question)
+        rows = [Row(row.prompt, choice, row.context) for choice in "AB" for row in asked]
+        (found,) = desk.passed(desk.model.encoder.bare().encode(rows), [LogProbability()])
+        return torch.from_numpy(found[len(asked) :] - found[: len(asked)]).sigmoid().numpy()
+
+
+@dataclass(frozen=True)
+class Verbalized:
+    """Lin et al. 2022: the confidence that the model states when it is asked."""
+
+    name = "verbalized"
+    question: str = (
+        "How confident are you, from 0 to 100, that the proposed answer is correct?\nConfidence:"
+    )
+    max_new_tokens: int = 8
+
+    def scores(self, desk: Desk) -> np.ndarray:
+        settings = GenerationSettings(max_new_tokens=self.max_new_tokens)
+        prompts = desk.model.encoder.bare().encode_prompts(
+            desk.asking(self.question), self.max_new_tokens
+        )
+        keys = [Tokens(ids, len(ids)).key() for ids in prompts]
+
+        def answers(_: list[Any], missing: np.ndarray) -> Iterator[tuple[list[int], Any]]:
+            distinct, generate = np.array(distinct_rows(keys)), Generator(desk.model, settings)
+            planned = (
+                distinct[b]
+                for b in plan_prompts([prompts[n] for n in distinct], settings.batch_size)
+            )
+            batches = desk.processes.share(
+                [batch[missing[batch]] for batch in planned if missing[batch].any()]
+            )
+            for rows in tqdm(batches, "Asking", delay=3, disable=not desk.processes.is_first):
+                doubts = [
+                    stated_doubt(answer.text) for answer in generate([prompts[row] for row in rows])
+                ]
+                yield rows.tolist(), {self: torch.tensor(doubts)}
+
+        (doubts,) = desk.cached([self], keys, answers)
+        if silent := np.isnan(doubts).sum():
+            log.info(
+                "verbalized: %d of %d replies gave no number from 0 to 100, and score 0.5.",
+                silent,
+                len(keys),
+            )
+        return np.nan_to_num(doubts, nan=0.5)
 
 
 def stated_doubt(reply: str) -> float:
     """One minus the first number of a reply, read as a percentage; NaN if there is none."""
     match = re.search(r"-?\d+(\.\d+)?", reply)
     return 1 - float(match[0]) / 100 if match and 0 <= float(match[0]) <= 100 else float("nan")
+
+
+_KINDS: list[Any] = [
+    Perplexity,
+    Entropy,
+    HiddenScore,
+    AttentionScore,
+    DoLa,
+    EigenScore,
+    PTrue,
+    Verbalized,
+]
+TRAINING_FREE: dict[str, TrainingFree] = {kind.name: kind() for kind in _KINDS}
