@@ -1,6 +1,6 @@
 """Lightning callbacks."""
 
-from layermix.callbacks.epochs import EpochProgress, SeedEachEpoch, TrainingCurves
+from layermix.callbacks.epochs import EpochProgress, TrainingCurves
 from layermix.callbacks.predictions import Predictions
 
-__all__ = ["EpochProgress", "Predictions", "SeedEachEpoch", "TrainingCurves"]
+__all__ = ["EpochProgress", "Predictions", "TrainingCurves"]

@@ -1,23 +1,10 @@
-"""What happens at each epoch of a fit: its seed, its progress and its curves."""
+"""What happens at each epoch of a fit: its progress and its curves."""
 
 from typing import Any
 
-import numpy as np
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from tqdm.auto import tqdm
-
-
-class SeedEachEpoch(Callback):
-    """Checkpoints hold no random state. With this, a resumed fit equals an uninterrupted one."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        entropy = np.random.SeedSequence([self.seed, trainer.current_epoch, trainer.global_rank])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
 
 
 class EpochProgress(Callback):

@@ -1,13 +1,15 @@
 """Probes: LightningModules that see hidden states, never text or a language model."""
 
-from layermix.probes.base import Probe, load_checkpoint
+from layermix.probes.base import Probe
 from layermix.probes.ccs import CCS
+from layermix.probes.checkpoints import load_checkpoint
 from layermix.probes.clap import CLAP
 from layermix.probes.covariance import CovFisher
 from layermix.probes.daft import DAFT
 from layermix.probes.depth import CLDP, ICR, MSTP, RESIDE, Concat, Trajectory
 from layermix.probes.ensemble import LayerMix
 from layermix.probes.linear import L2LR, FeatureProbe, SolvedProbe, Unregularized
+from layermix.probes.lookback import LookbackLens
 from layermix.probes.neural import MLP, NeuralProbe
 from layermix.probes.node import NODE
 from layermix.probes.plus import BlockUpdate, LayerMixPlus
@@ -52,6 +54,7 @@ __all__ = [
     "LayerMix",
     "LayerMixPlus",
     "LogitFlow",
+    "LookbackLens",
     "MeanShift",
     "NeuralProbe",
     "Probe",

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from layermix.core.errors import NotApplicable
 from layermix.core.sites import Pooling
-from layermix.datamodules.batches import Batch
+from layermix.datamodules.batches import Batch, States
 from layermix.datamodules.module import Supply
 from layermix.numerics.metrics import auroc
 from layermix.probes.base import Layer
@@ -46,8 +46,8 @@ class CCS(SolvedProbe):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden[:, 0])
 
-    def solve(self, batch: Batch) -> None:
-        x, labels = batch["hidden"][:, 0].float(), batch["labels"]
+    def solve(self, states: States, batch: Batch) -> None:
+        x, labels = states.whole()[:, 0].float(), batch["labels"]
         pairs = contrast_pairs(labels, batch["groups"])
         pairs = pairs.where(torch.rand(pairs.shape[1]) < 0.5, pairs.flip(0))
         sides = x[pairs]  # (2, pair, width)

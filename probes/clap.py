@@ -28,7 +28,7 @@ class CLAP(NeuralProbe):
 
     cross_layer = True
     balanced = True
-    best_by = "val_loss"
+    best_by = "loss"
 
     def __init__(
         self,
@@ -41,8 +41,18 @@ class CLAP(NeuralProbe):
         batch_size: int = 128,
         epochs: int = 50,
         pooling: Pooling = "last",
+        patience: int | None = 5,
+        half_precision: bool = True,
     ) -> None:
-        super().__init__(lr, weight_decay, batch_size, epochs, pooling=pooling)
+        super().__init__(
+            lr,
+            weight_decay,
+            batch_size,
+            epochs,
+            pooling=pooling,
+            patience=patience,
+            half_precision=half_precision,
+        )
         require_positive(blocks=blocks, temperature=temperature)
         require_fraction(dropout=dropout)
         self.blocks, self.positions = blocks, positions

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,19 +11,22 @@ from layermix.core.errors import InputError
 
 
 class Configured:
-    """Remembers the arguments of the outermost `__init__`, so a subclass has nothing to call."""
+    """Remembers the arguments that it was called with, so a subclass has nothing to call."""
 
-    def __init__(self) -> None:
-        frame: Any = inspect.currentframe()
-        super().__init__()
-        while (
-            frame.f_back.f_code.co_name == "__init__" and frame.f_back.f_locals.get("self") is self
-        ):
-            frame = frame.f_back
-        names, _, keywords, values = inspect.getargvalues(frame)
-        self.init_args = plain(
-            {name: values[name] for name in names[1:]} | values.get(keywords or "", {})
-        )
+    init_args: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self, signature = super().__new__(cls), inspect.signature(cls.__init__)
+        given = signature.bind_partial(self, *args, **kwargs)
+        given.apply_defaults()
+        self.init_args = {}
+        for name, value in list(given.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is not inspect.Parameter.VAR_POSITIONAL:
+                self.init_args |= plain(
+                    value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+                )
+        return self
 
     def spec(self) -> dict[str, Any]:
         """The form that a config file uses: `class_path` and `init_args`."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from layermix.core.sites import Pooling
+from layermix.datamodules.batches import States
 from layermix.numerics import directions
 from layermix.numerics.scaler import Scaler
 from layermix.probes.base import Layer
@@ -34,9 +35,9 @@ class CovFisher(FeatureProbe):
         self.register_buffer("axes", torch.zeros(self.width, 1 + min(self.k, self.width)))
         super().build()
 
-    def learn(self, hidden: Tensor, labels: Tensor) -> None:
-        self.scaler.fit(hidden.split(256))
-        x = self.scaler(hidden)[:, 0]
+    def learn(self, states: States, labels: Tensor) -> None:
+        self.scaler.fit(states.chunks())
+        x = self.scaler(states.whole())[:, 0]
         values, vectors = directions.contrast(x, labels, self.k)
         self.axes[:, 0] = directions.fisher(x, labels)
         self.axes[:, 1:] = vectors[:, values.abs().argsort(descending=True)[: self.k]]

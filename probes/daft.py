@@ -36,8 +36,18 @@ class DAFT(MLP):
         epochs: int = 20,
         layer: Layer = None,
         pooling: Pooling = "last",
+        patience: int | None = 5,
+        half_precision: bool = True,
     ) -> None:
-        super().__init__(lr=lr, batch_size=batch_size, epochs=epochs, layer=layer, pooling=pooling)
+        super().__init__(
+            lr=lr,
+            batch_size=batch_size,
+            epochs=epochs,
+            layer=layer,
+            pooling=pooling,
+            patience=patience,
+            half_precision=half_precision,
+        )
         self.domain, self.strength = domain, strength
 
     def check(self, supply: Supply) -> None:
@@ -60,8 +70,8 @@ class DAFT(MLP):
             nn.Linear(self.widths[-1], 64), nn.ReLU(), nn.Linear(64, MAX_DOMAINS)
         )
 
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
+    def prepare(self) -> None:
+        super().prepare()
         columns = self.data.columns
         column = columns[DATASET if DATASET in columns else self.domain]
         self._domains = column.nan_to_num().unique(return_inverse=True)[1].to(self.device)

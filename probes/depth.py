@@ -8,11 +8,12 @@ from torch.nn import functional as F
 from layermix.core.errors import NotApplicable
 from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
+from layermix.datamodules.batches import States
 from layermix.numerics import directions
 from layermix.numerics.scaler import Scaler
 from layermix.probes.base import PAPER_C, evenly_spaced
 from layermix.probes.configured import require_positive
-from layermix.probes.layer_scores import Rank
+from layermix.probes.layer_scores import LayerScorer
 from layermix.probes.linear import FeatureProbe
 from layermix.probes.subspace import ProjectedProbe
 
@@ -77,7 +78,7 @@ class Concat(_AcrossLayers):
     def __init__(self, C: float = PAPER_C, pooling: Pooling = "last") -> None:
         super().__init__(C, pooling)
 
-    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+    def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         sites = self.candidates(data.activations.sites)
         return sorted({sites[len(sites) * quarter // 4] for quarter in (1, 2, 3)})
 
@@ -94,9 +95,9 @@ class RESIDE(_AcrossLayers):
         require_positive(blocks=blocks)
         self.blocks = blocks
 
-    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+    def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         sites = self.candidates(data.activations.sites)
-        best = sites.index(rank(sites, PAPER_C).best(1)[0])
+        best = sites.index(scorer(sites, PAPER_C).best(1)[0])
         first = max(0, min(best - (self.blocks + 1) // 2, len(sites) - self.blocks - 1))
         return sites[first : first + self.blocks + 1]
 
@@ -114,8 +115,8 @@ class MSTP(_AcrossLayers):
         self.scaler = Scaler(len(self.sites), self.width)
         super().build()
 
-    def learn(self, hidden: Tensor, labels: Tensor) -> None:
-        self.scaler.fit(hidden.split(64))
+    def learn(self, states: States, labels: Tensor) -> None:
+        self.scaler.fit(states.chunks())
 
     def features(self, hidden: Tensor) -> Tensor:
         x = self.scaler(hidden)
@@ -137,7 +138,7 @@ class CLDP(ProjectedProbe):
         require_positive(layers=layers)
         self.layers = layers
 
-    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+    def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         return evenly_spaced(self.candidates(data.activations.sites), self.layers)
 
     def basis(self, x: Tensor, labels: Tensor) -> Tensor:

@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from layermix.core.sites import Pooling
-from layermix.datamodules.batches import Batch
+from layermix.datamodules.batches import Batch, States
 from layermix.numerics.scaler import Scaler
 from layermix.numerics.solver import fit_logistic
 from layermix.probes.base import PAPER_C, Layer, Probe
 from layermix.probes.configured import require_positive
-
-CHUNK_ROWS = 256
+from layermix.probes.seeds import seeded
 
 
 class SolvedProbe(Probe):
@@ -23,8 +21,8 @@ class SolvedProbe(Probe):
         super().__init__(layer, pooling)
         self.automatic_optimization = False
 
-    def solve(self, batch: Batch) -> None:
-        """Set the parameters from the training rows."""
+    def solve(self, states: States, batch: Batch) -> None:
+        """Set the parameters from the training rows' states, and their columns in `batch`."""
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -36,16 +34,12 @@ class SolvedProbe(Probe):
             return self.logits(hidden)
 
     @torch.no_grad()
-    def training_step(self, batch: Batch) -> None:
-        with torch.autocast(self.device.type, enabled=False):
-            self.solve(batch)
-        logits = torch.cat([self(chunk) for chunk in batch["hidden"].split(CHUNK_ROWS)])
-        loss = F.binary_cross_entropy_with_logits(logits, batch["labels"].float())
-        self.log("train_loss", loss, logger=False, batch_size=len(batch["labels"]))
+    def training_step(self, batch: Batch, index: int) -> Any:
+        data, device = self.data, self.device
+        states = States(data.holding(self.sites), self.sites, batch["rows"].cpu().numpy(), device)
+        with seeded(device, data.seed), torch.autocast(device.type, enabled=False):
+            self.solve(states, batch)
         self.trainer.should_stop = True
-
-    def validation_step(self, batch: Batch) -> None:
-        """There is no epoch to choose, so no rows are set aside."""
 
     def configure_optimizers(self) -> Any:
         return []
@@ -86,7 +80,7 @@ class FeatureProbe(SolvedProbe):
         """(batch, site, width) to (batch, feature)."""
         return hidden.flatten(1)
 
-    def learn(self, hidden: Tensor, labels: Tensor) -> None:
+    def learn(self, states: States, labels: Tensor) -> None:
         """Fit the buffers that `features` uses, if it has any."""
 
     def build(self) -> None:
@@ -95,10 +89,9 @@ class FeatureProbe(SolvedProbe):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(self.features(hidden))
 
-    def solve(self, batch: Batch) -> None:
-        self.learn(batch["hidden"], batch["labels"])
-        features = torch.cat([self.features(chunk) for chunk in batch["hidden"].split(CHUNK_ROWS)])
-        self.head.fit(features, batch["labels"], self.C)
+    def solve(self, states: States, batch: Batch) -> None:
+        self.learn(states, batch["labels"])
+        self.head.fit(torch.cat(list(map(self.features, states.chunks()))), batch["labels"], self.C)
 
 
 class L2LR(FeatureProbe):

@@ -7,18 +7,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
 from layermix.core.errors import InputError
 from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch
-from layermix.numerics.metrics import unit_ranks
 from layermix.numerics.scaler import Scaler
-from layermix.probes.base import Layer, Probe
+from layermix.probes.base import Layer
 from layermix.probes.configured import require_fraction, require_positive
+from layermix.probes.learning import Learner
 
 
-class NeuralProbe(Probe):
+class NeuralProbe(Learner):
     """A network on standardised states. A subclass needs only `make_network`.
 
     A fit ends with the weights of the best epoch on a validation split of the training rows.
@@ -27,11 +26,13 @@ class NeuralProbe(Probe):
         lr: AdamW's learning rate.
         weight_decay: AdamW's decay, which spares biases.
         batch_size: Rows per step on each rank.
-        epochs: How long to train, unless `--trainer.max_epochs` says otherwise.
+        epochs: The most to train, unless `--trainer.max_epochs` says otherwise.
+        patience: Stop after so many epochs with no better one. `null` never stops early.
+        half_precision: Train in bfloat16 where the hardware has it. `--trainer.precision` overrides it.
     """
 
-    best_by: ClassVar[str] = "val_auroc"
-    """`val_auroc`, `val_auprc` or `val_loss`."""
+    best_by: ClassVar[str] = "auroc"
+    """`auroc`, `auprc` or `loss`, on the validation rows."""
 
     def __init__(
         self,
@@ -41,6 +42,8 @@ class NeuralProbe(Probe):
         epochs: int = 20,
         layer: Layer = None,
         pooling: Pooling = "last",
+        patience: int | None = 5,
+        half_precision: bool = True,
     ) -> None:
         super().__init__(layer, pooling)
         require_positive(lr=lr, batch_size=batch_size, epochs=epochs)
@@ -48,15 +51,15 @@ class NeuralProbe(Probe):
             raise InputError(f"weight_decay must be at least 0, not {weight_decay}.")
         self.lr, self.weight_decay = lr, weight_decay
         self.batch_size, self.epochs = batch_size, epochs
-        self._best: dict[str, Any] | None = None
-        self._validated: list[tuple[Tensor, Tensor]] = []
+        self.patience, self.half_precision = patience, half_precision
+        self.best: dict[str, Any] | None = None
 
     def make_network(self, sites: int, width: int) -> nn.Module:
         """A module from standardised (batch, site, width) to one logit a row."""
         raise NotImplementedError
 
     def build(self) -> None:
-        self.scaler = Scaler(len(self.sites), self.width)
+        self.scaler, self.best = Scaler(len(self.sites), self.width), None
         self.network: Any = self.make_network(len(self.sites), self.width)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -71,53 +74,24 @@ class NeuralProbe(Probe):
         groups: list[Any] = [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
         return torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay, foreach=True)
 
-    def on_fit_start(self) -> None:
-        # Every rank reads all the rows: DDP overwrites the others' statistics with the first's.
-        rows, _ = self.data.validation_split()
-        self.scaler.fit(self.data.activations.chunks(self.sites, rows))
+    def prepare(self) -> None:
+        """Fit what needs no gradient, before the first step."""
+        # Every process reads all the rows: DDP overwrites the others' statistics with the first's.
+        rows, _ = self.data.split()
+        self.scaler.fit(self.data.holding(self.sites).chunks(self.sites, rows))
 
-    def training_step(self, batch: Batch) -> Tensor:
-        loss, rows = self.loss(batch), len(batch["labels"])
-        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=rows, sync_dist=True)
-        return loss
-
-    def validation_step(self, batch: Batch) -> None:
-        self._validated.append((self(batch["hidden"]), batch["labels"]))
-
-    def on_validation_epoch_end(self) -> None:
-        logits, labels = map(torch.cat, zip(*self._validated, strict=True))
-        self._validated = []
-        if self.trainer.sanity_checking:
-            return
-        if not logits.isfinite().all():
-            raise InputError("Training diverged: scores are not finite. Lower the probe's lr.")
-        metrics: dict[str, Any] = {
-            "val_loss": F.binary_cross_entropy_with_logits(logits, labels.float()),
-            "val_auroc": binary_auroc(unit_ranks(logits), labels),
-            "val_auprc": binary_average_precision(unit_ranks(logits), labels),
-        }
-        self.log_dict(metrics, sync_dist=True)
+    def keep_if_best(self, metrics: dict[str, float], epoch: int) -> None:
         # The loss breaks ties, which are common once the ranking is perfect.
-        merits = {name: float(value) for name, value in metrics.items()}
-        merits["val_loss"] *= -1
-        merit = [merits[self.best_by], merits["val_loss"]]
-        if self._best is None or merit > self._best["merit"]:
+        merits = metrics | {"loss": -metrics["loss"]}
+        merit = [merits[self.best_by], merits["loss"]]
+        if self.best is None or merit > self.best["merit"]:
             state = {name: value.to("cpu", copy=True) for name, value in self.state_dict().items()}
-            self._best = {"merit": merit, "state": state}
+            self.best = {"merit": merit, "state": state, "epoch": epoch}
+        self.best["since"] = epoch - self.best["epoch"]
 
-    def on_fit_end(self) -> None:
-        if self._best:
-            self.load_state_dict(self._best["state"])
-        self._best = None
-        self.eval()
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["best_epoch"] = self._best
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._best = checkpoint["best_epoch"]
+    @property
+    def stalled(self) -> bool:
+        return bool(self.patience and self.best and self.best["since"] >= self.patience)
 
 
 class MLP(NeuralProbe):
@@ -138,8 +112,12 @@ class MLP(NeuralProbe):
         epochs: int = 20,
         layer: Layer = None,
         pooling: Pooling = "last",
+        patience: int | None = 5,
+        half_precision: bool = True,
     ) -> None:
-        super().__init__(lr, weight_decay, batch_size, epochs, layer, pooling)
+        super().__init__(
+            lr, weight_decay, batch_size, epochs, layer, pooling, patience, half_precision
+        )
         require_positive(widths=min(widths, default=0))
         require_fraction(dropout=dropout)
         self.widths, self.dropout = widths, dropout

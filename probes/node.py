@@ -4,7 +4,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torchdiffeq import odeint
 
 from layermix.core.sites import Pooling
 from layermix.probes.configured import require_fraction, require_positive
@@ -39,8 +38,18 @@ class NODE(NeuralProbe):
         batch_size: int = 128,
         epochs: int = 20,
         pooling: Pooling = "last",
+        patience: int | None = 5,
+        half_precision: bool = True,
     ) -> None:
-        super().__init__(lr, weight_decay, batch_size, epochs, pooling=pooling)
+        super().__init__(
+            lr,
+            weight_decay,
+            batch_size,
+            epochs,
+            pooling=pooling,
+            patience=patience,
+            half_precision=half_precision,
+        )
         require_positive(state=state, field=field)
         require_fraction(dropout=dropout)
         self.state, self.field, self.method, self.dropout = state, field, method, dropout
@@ -62,6 +71,8 @@ class _Flow(nn.Module):
         self.classifier = nn.Linear(state, 1)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        from torchdiffeq import odeint  # no other probe should wait for it
+
         inputs = self.project(hidden)  # (batch, site, state)
         if inputs.shape[1] == 1:
             inputs = inputs.expand(-1, 2, -1)  # one layer is a constant path

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
+from layermix.numerics.mixing import block_update
+from layermix.probes.base import Member, Plan
 from layermix.probes.configured import require_positive
-from layermix.probes.ensemble import LayerMix, Member
-from layermix.probes.layer_scores import Rank, block_update, update_sites
+from layermix.probes.ensemble import LayerMix
+from layermix.probes.layer_scores import LayerScorer, update_sites
 from layermix.probes.linear import L2LR, FeatureProbe
 
 RIDGE = 0.1
@@ -38,25 +40,26 @@ class LayerMixPlus(LayerMix):
     def __init__(self, members: int = 20, grid: Sequence[float] = (0.001, 0.005, 0.025)) -> None:
         super().__init__()
         require_positive(members=members, grid=min(grid, default=0))
-        self.size, self.grid = members, grid
+        self.size, self.grid = members, sorted(set(grid))
 
     def candidates(self, available: list[Site]) -> list[Site]:
         return [site for site in available if site.pooling == available[0].pooling]
 
-    def choose_members(self, data: ActivationDataModule, rank: Rank) -> list[Member]:
-        available, rows = data.activations.sites, data.train_rows
-        layers = self.candidates(available)
-        pool: list[tuple[type[FeatureProbe], float, list[Site]]] = []
+    def select(self, data: ActivationDataModule, scorer: LayerScorer) -> Plan:
+        available, pool = data.activations.sites, []
+        layers, numbers = self.candidates(available), data.activations.layers
+        blocks = [site for site in layers if site.layer - 1 in numbers]
+        families = [(L2LR, available, False), *([(BlockUpdate, blocks, True)] if blocks else [])]
         logits = []
-        for C in self.grid:
-            for pooling in sorted({site.pooling for site in available}):
-                sites = [Site(site.layer, pooling) for site in layers]
-                pool += [(L2LR, C, [site]) for site in sites]
-                logits.append(rank(sites, C).logits[:, rows])
-            if blocks := layers[1:]:
-                pool += [(BlockUpdate, C, update_sites(site.layer, available)) for site in blocks]
-                logits.append(rank(blocks, C, updates=True).logits[:, rows])
-        weights = stack(np.concatenate(logits), data.labels[rows], self.size)
+        for kind, sites, updates in families:
+            reads = [update_sites(site.layer, available) if updates else [site] for site in sites]
+            for C, scores in zip(self.grid, scorer.grid(sites, self.grid, updates), strict=True):
+                pool += [(kind, C, read) for read in reads]
+                logits.append(scores.logits)
+        rows = ~np.isnan(logits[0][0])
+        weights = stack(
+            np.concatenate([part[:, rows] for part in logits]), data.labels[rows], self.size
+        )
         return [
             Member(kind(C, pooling=sites[0].pooling), sites, weight)
             for (kind, C, sites), weight in zip(pool, weights.tolist(), strict=True)

@@ -1,7 +1,6 @@
 """Choosing an ensemble's layers (stage 2 of Algorithm 1, and the alternatives of Appendix M)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,17 +10,15 @@ from layermix.datamodules import ActivationDataModule
 from layermix.numerics.directions import mean_shift
 from layermix.numerics.scaler import Scaler
 from layermix.probes.configured import Configured, require_positive
-from layermix.probes.layer_scores import LayerScores
-
-Scores = Callable[[], LayerScores]
+from layermix.probes.layer_scores import LayerScorer
 
 
 class Selector(Configured, ABC):
     @abstractmethod
     def select(
-        self, data: ActivationDataModule, sites: list[Site], scores: Scores
+        self, data: ActivationDataModule, sites: list[Site], scorer: LayerScorer, C: float
     ) -> dict[Site, float]:
-        """Some of `sites` with their weights, from `data.train_rows` or their layer `scores`."""
+        """Some of `sites` with their weights, from `data.train_rows` or their scores at `C`."""
 
 
 class TopK(Selector):
@@ -37,16 +34,16 @@ class TopK(Selector):
         self.k = k
 
     def select(
-        self, data: ActivationDataModule, sites: list[Site], scores: Scores
+        self, data: ActivationDataModule, sites: list[Site], scorer: LayerScorer, C: float
     ) -> dict[Site, float]:
-        return dict.fromkeys(scores().best(self.k), 1.0)
+        return dict.fromkeys(scorer(sites, C).best(self.k), 1.0)
 
 
 class AllLayers(Selector):
     """Every site."""
 
     def select(
-        self, data: ActivationDataModule, sites: list[Site], scores: Scores
+        self, data: ActivationDataModule, sites: list[Site], scorer: LayerScorer, C: float
     ) -> dict[Site, float]:
         return dict.fromkeys(sites, 1.0)
 
@@ -63,7 +60,7 @@ class CohensD(TopK):
         self.weighted = weighted
 
     def select(
-        self, data: ActivationDataModule, sites: list[Site], scores: Scores
+        self, data: ActivationDataModule, sites: list[Site], scorer: LayerScorer, C: float
     ) -> dict[Site, float]:
         labels, sizes = data.columns["labels"][data.train_rows], {}
         for site in sites:

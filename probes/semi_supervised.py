@@ -7,13 +7,13 @@ from torch.nn import functional as F
 
 from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.batches import Batch
+from layermix.datamodules.batches import Batch, States
 from layermix.numerics.algebra import principal_axes
 from layermix.numerics.metrics import auroc
 from layermix.numerics.scaler import Scaler
 from layermix.probes.base import Layer
 from layermix.probes.configured import require_positive
-from layermix.probes.layer_scores import Rank
+from layermix.probes.layer_scores import LayerScorer
 from layermix.probes.linear import SolvedProbe
 
 QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -48,9 +48,9 @@ class HaloScope(SolvedProbe):
         require_positive(labelled=labelled, passes=passes)
         self.labelled, self.passes = labelled, passes
 
-    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+    def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         if self.layer is not None:
-            return super().choose_sites(data, rank)
+            return super().choose_sites(data, scorer)
         labels = data.columns["labels"]
         rows = data.train_rows[split_labelled(labels[data.train_rows], self.labelled)[0].numpy()]
 
@@ -66,9 +66,9 @@ class HaloScope(SolvedProbe):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.network(self.scaler(hidden)[:, 0])[:, 0]
 
-    def solve(self, batch: Batch) -> None:
+    def solve(self, states: States, batch: Batch) -> None:
         known, rest = split_labelled(batch["labels"], self.labelled)
-        x, labels = batch["hidden"][:, 0].float(), batch["labels"][known]
+        x, labels = states.whole()[:, 0].float(), batch["labels"][known]
         k = int((auroc(memberships(x[known], x[known]), labels) - 0.5).abs().argmax())
         membership = memberships(x[rest], x)[: k + 1][-1]
         membership *= 1 if auroc(membership[known], labels) >= 0.5 else -1
@@ -133,8 +133,8 @@ class TSV(SolvedProbe):
     def logits(self, hidden: Tensor) -> Tensor:
         return self._similarities(self._embed(hidden)).diff(dim=1)[:, 0]
 
-    def solve(self, batch: Batch) -> None:
-        hidden, (known, rest) = batch["hidden"], split_labelled(batch["labels"], self.exemplars)
+    def solve(self, states: States, batch: Batch) -> None:
+        hidden, (known, rest) = states.whole(), split_labelled(batch["labels"], self.exemplars)
         targets = F.one_hot(batch["labels"][known], 2).float()
         self.scaler.fit(hidden.split(256))
         self.vector.zero_()

@@ -7,10 +7,10 @@ from torch import Tensor
 from layermix.core.errors import InputError, NotApplicable
 from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.batches import Batch
+from layermix.datamodules.batches import Batch, States
 from layermix.datamodules.module import Supply
 from layermix.probes.base import PAPER_C
-from layermix.probes.layer_scores import Rank, score_layers
+from layermix.probes.layer_scores import LayerScorer
 from layermix.probes.linear import FeatureProbe
 
 BAND = 5
@@ -46,24 +46,24 @@ class SEP(FeatureProbe):
                 f"Column {self.entropy!r} must hold a number in every row, not all equal."
             )
 
-    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+    def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         sites = self.candidates(data.activations.sites)
         if self.entropy is None:
-            scores = rank(sites, PAPER_C)
+            scores = scorer(sites, PAPER_C)
         else:
             targets, rows = np.zeros_like(data.labels), data.train_rows
             targets[rows] = binarise(data.columns[self.entropy][rows]).numpy()
             folds = data.cv.inner(targets, data.groups, rows, data.seed)
-            (scores,) = score_layers(data.activations, targets, [folds], sites, PAPER_C)
+            scores = scorer.against(targets, folds)(sites, PAPER_C)
         merit, least = scores.auroc.mean(axis=1), min(BAND, len(sites))
         # A band of twice the least length splits into two, of which one is at least as good.
         lengths = range(least, 2 * least)
         bands = [slice(at, at + n) for n in lengths for at in range(len(sites) - n + 1)]
         return sites[max(bands, key=lambda band: merit[band].mean())]
 
-    def solve(self, batch: Batch) -> None:
+    def solve(self, states: States, batch: Batch) -> None:
         targets = batch["labels"] if self.entropy is None else binarise(batch[self.entropy])
-        super().solve({**batch, "labels": targets})
+        super().solve(states, {**batch, "labels": targets})
 
 
 def binarise(entropies: Tensor) -> Tensor:

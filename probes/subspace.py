@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layermix.core.sites import Pooling
-from layermix.datamodules.batches import Batch
+from layermix.datamodules.batches import Batch, States
 from layermix.numerics import directions
 from layermix.numerics.algebra import principal_axes
 from layermix.numerics.kernels import product
@@ -21,8 +21,8 @@ class ProjectedProbe(FeatureProbe):
         """(feature, direction), from standardised (row, feature) training states."""
         raise NotImplementedError
 
-    def solve(self, batch: Batch) -> None:
-        hidden, labels = batch["hidden"].flatten(1), batch["labels"]
+    def solve(self, states: States, batch: Batch) -> None:
+        hidden, labels = states.whole().flatten(1), batch["labels"]
         self.head.scaler.fit(hidden.split(256))
         x = self.head.scaler(hidden)
         basis = self.basis(x, labels)

@@ -7,11 +7,12 @@ from torch.nn import functional as F
 from layermix.core.errors import NotApplicable
 from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
+from layermix.datamodules.batches import States
 from layermix.datamodules.module import Supply
 from layermix.numerics.algebra import principal_axes
 from layermix.probes.base import Layer, evenly_spaced
 from layermix.probes.configured import require_positive
-from layermix.probes.layer_scores import Rank
+from layermix.probes.layer_scores import LayerScorer
 from layermix.probes.linear import FeatureProbe
 
 SHOWN_TOKENS = 64
@@ -28,23 +29,25 @@ class _Lens(FeatureProbe):
         self.k = k
 
     def check(self, supply: Supply) -> None:
-        if not supply.has_model:
+        if supply.reader is None:
             raise NotApplicable(
                 f"{type(self).__name__} needs the model's unembedding matrix, which activations "
                 "made elsewhere lack. Train from text."
             )
+        if supply.sites[0].signal == "heads":
+            raise NotApplicable("The unembedding matrix does not apply to the heads' outputs.")
 
     def build(self) -> None:
         self.register_buffer("lens", torch.zeros(self.width, self.k))
         super().build()
 
-    def choose_lens(self, unembedding: Tensor, hidden: Tensor) -> Tensor:
+    def choose_lens(self, unembedding: Tensor, states: States) -> Tensor:
         """(width, at most k), from the (vocabulary, width) matrix and the training states."""
         raise NotImplementedError
 
-    def learn(self, hidden: Tensor, labels: Tensor) -> None:
-        assert self.data.unembedding
-        lens = self.choose_lens(self.data.unembedding(), hidden)
+    def learn(self, states: States, labels: Tensor) -> None:
+        assert self.data.reader
+        lens = self.choose_lens(self.data.reader.unembedding(), states)
         self.lens[:, : lens.shape[1]] = lens
 
     def look(self, hidden: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ class VocabBridge(_Lens):
     ) -> None:
         super().__init__(k, C, layer, pooling)
 
-    def choose_lens(self, unembedding: Tensor, hidden: Tensor) -> Tensor:
+    def choose_lens(self, unembedding: Tensor, states: States) -> Tensor:
         return principal_axes(unembedding - unembedding.mean(dim=0), self.k)[1]
 
     def features(self, hidden: Tensor) -> Tensor:
@@ -90,11 +93,12 @@ class LogitFlow(_Lens):
         require_positive(layers=layers)
         self.layers = layers
 
-    def choose_sites(self, data: ActivationDataModule, rank: Rank) -> list[Site]:
+    def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         return evenly_spaced(self.candidates(data.activations.sites), self.layers)
 
-    def choose_lens(self, unembedding: Tensor, hidden: Tensor) -> Tensor:
-        typical = F.rms_norm(hidden[:, -1].float(), [self.width]).mean(dim=0).cpu()
+    def choose_lens(self, unembedding: Tensor, states: States) -> Tensor:
+        last = states.at(states.sites[-1:]).chunks()
+        typical = sum(F.rms_norm(x[:, 0].float(), [self.width]).sum(dim=0).cpu() for x in last)
         return unembedding[(unembedding @ typical).argsort(descending=True)[: self.k]].T
 
     def features(self, hidden: Tensor) -> Tensor:
