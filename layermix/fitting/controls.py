@@ -90,13 +90,3 @@ def _pieces(text: str) -> list[list[tuple[str, ...]]]:
         for length in range(1, LONGEST_NGRAM + 1)
     ]
     return [[(number,) for number in re.findall(r"\d+", text)], *ngrams]
-
-
-def length_scores(responses: Sequence[str], labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    tests = folds == np.arange(folds.max() + 1)[:, None]
-    return text_controls([Row(response=r) for r in responses], labels, ~tests, tests)["length"]
-
-
-def tfidf_scores(responses: Sequence[str], labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    tests = folds == np.arange(folds.max() + 1)[:, None]
-    return text_controls([Row(response=r) for r in responses], labels, ~tests, tests)["tfidf"]

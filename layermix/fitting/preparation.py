@@ -1,27 +1,80 @@
-"""From settings to a data module: read the rows, tokenise them, and extract what is not cached."""
+"""From examples to a data module: tokenise the rows, and extract what is not cached."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import asdict
-from functools import cache
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import xxhash
 from torch import Tensor
 
 from layermix.core.errors import InputError
+from layermix.core.files import cache_root, digest
 from layermix.core.processes import Processes
+from layermix.core.sites import Origin, Site
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.activations import Activations
-from layermix.datamodules.cache import ActivationCache, cache_root
 from layermix.datamodules.folds import CrossValidation
 from layermix.datamodules.module import Supply, make_columns
-from layermix.fitting.devices import best_device
-from layermix.llm.caching import extract_cached
+from layermix.datamodules.units import Units
+from layermix.llm.caching import Extraction
+from layermix.llm.extractor import can_attend
 from layermix.llm.head import unembedding
 from layermix.llm.model import LanguageModel
+from layermix.llm.passes import report_long, tokenise, units_of
 from layermix.llm.settings import LLMSettings
 from layermix.numerics.kernels import raw_bytes
-from layermix.sources.examples import DataSettings, Examples, load_examples
+from layermix.sources.examples import Examples
+
+log = logging.getLogger(__name__)
+
+
+class TextReader:
+    """Rows of text bound to a model. It is the `Reader` of their data module."""
+
+    def __init__(self, examples: Examples, model: LanguageModel, root: Path) -> None:
+        self.examples, self.rows, self.model, self.root = examples, examples.rows, model, root
+        self.depth, self.attends = model.layers, can_attend(model.config)
+        self.has_context = any(row.context for row in self.rows)
+        self.tokens = tokenise(model.encoder, self.rows)
+        self.windowed = np.array([bool(row.windows) for row in self.tokens])
+        self.cut = np.array([row.cut for row in self.tokens])
+        report_long(int(self.windowed.sum()), int(self.cut.sum()), model.encoder.max_length)
+        self._extraction = Extraction(model, self.tokens, root)
+        self._fields = tuple(sorted(set.intersection(*(row.fields for row in self.rows))))
+        self._filled: set[Site] = set()
+        self._opened: dict[tuple[Site, ...], Activations] = {}
+        self._unembedding: Tensor | None = None
+
+    @property
+    def origin(self) -> Origin:
+        return replace(self.model.origin, fields=self._fields)
+
+    @cached_property
+    def units(self) -> Units:
+        return units_of(self.rows, self.tokens)
+
+    def extract(self, sites: Sequence[Site], processes: Processes) -> None:
+        """The slow part: whatever the cache lacks, in one pass."""
+        if not self._filled.issuperset(sites):
+            self._extraction.fill(sites, processes)
+            self._filled.update(sites)
+            self.model.unload()
+
+    def read(self, sites: Sequence[Site]) -> Activations:
+        if (key := tuple(sites)) not in self._opened:
+            self.extract(sites, Processes(self.model.device))
+            self._opened[key] = self._extraction.open(sites)
+            self._opened[key].origin = self.origin
+        return self._opened[key]
+
+    def unembedding(self) -> Tensor:
+        if self._unembedding is None:
+            self._unembedding = unembedding(self.model.extractor)
+            self.model.unload()
+        return self._unembedding
 
 
 class Preparation:
@@ -33,73 +86,66 @@ class Preparation:
         llm: LLMSettings,
         cache_dir: str | Path | None,
         processes: Processes,
+        layout: int = 2,
     ) -> None:
-        self.examples, self.processes, self.root = examples, processes, cache_root(cache_dir)
-        self.model = None
+        self.examples, self.processes, self.reader = examples, processes, None
         if examples.hidden is not None:
             self.imported = Activations.from_array(examples.hidden)
-            self.sites, self.origin = self.imported.sites, self.imported.origin
+            self.sites = self.imported.sites
             return
         if llm.device_map and processes.count > 1:
             raise InputError(
                 "--llm.device_map spreads one model over the GPUs, and --trainer.devices puts a "
                 "copy on each. Run `layermix extract` with the first, then train with the second."
             )
-        self.model = LanguageModel(llm, processes.device, examples.template, cache_dir)
-        self.tokens = self.model.encoder.encode(examples.rows)
-        self.sites, self.origin = self.model.sites, self.model.origin
+        model = LanguageModel(llm, processes.device, examples.template, cache_dir, layout)
+        self.reader, self.sites = TextReader(examples, model, cache_root(cache_dir)), model.sites
 
-    def supply(self, has_others: bool) -> Supply:
+    @property
+    def origin(self) -> Origin | None:
+        return self.reader and self.reader.origin
+
+    def supply(self, has_others: bool = False) -> Supply:
         columns = make_columns(self.examples.labels, self.examples.groups, self.examples.extras)
-        return Supply(columns, self.model is not None, has_others)
+        return Supply(self.sites, columns, self.reader, has_others)
 
     def digest(self) -> str:
         """Changes with anything in the data or the model that could change a result."""
-        examples = self.examples
-        content = examples.labels.tolist(), examples.groups, examples.extras
-        digest = xxhash.xxh3_128(ascii((content, self.origin and asdict(self.origin))).encode())
-        if self.model:
-            digest.update(b"".join(row.key() for row in self.tokens))
+        examples, content = self.examples, xxhash.xxh3_128()
+        if self.reader:
+            content.update(b"".join(row.key() for row in self.reader.tokens))
         else:
             for chunk in self.imported.chunks(self.sites):
-                digest.update(raw_bytes(chunk))
-        return digest.hexdigest()
+                content.update(raw_bytes(chunk))
+        marks = [
+            (row.spans, digest(row.context.encode()))
+            for row in examples.rows
+            if row.context or row.spans
+        ]
+        about = examples.labels.tolist(), examples.groups, examples.extras, examples.splits
+        return digest((about, marks, self.origin, content.hexdigest()))
 
     def data(
         self,
         cv: CrossValidation | None = None,
         seed: int = 0,
         others: Sequence[ActivationDataModule] = (),
+        extra_sites: Sequence[Site] = (),
     ) -> ActivationDataModule:
-        """The slow part: extract whatever the cache lacks."""
-        examples = self.examples
-        if self.model:
-            stored = ActivationCache(self.root, self.model.origin)
-            activations = extract_cached(self.model, self.tokens, stored, self.processes)
-            self.model.unload()
-        else:
-            activations = self.imported
-        head = cache(self._unembedding) if self.model else None
-        return ActivationDataModule(
-            activations, examples.labels, examples.groups, examples.extras, cv, seed, head, others
+        """Extract what is not cached, and `extra_sites` in the same pass."""
+        examples, reader = self.examples, self.reader
+        if reader:
+            reader.extract([*self.sites, *extra_sites], self.processes)
+        splits = np.array(() if examples.splits is None else examples.splits, dtype=str)
+        data = ActivationDataModule(
+            reader.read(self.sites) if reader else self.imported,
+            examples.labels,
+            examples.groups,
+            examples.extras,
+            cv,
+            seed,
+            reader,
+            others,
+            splits == "validation" if "validation" in splits else None,
         )
-
-    def _unembedding(self) -> Tensor:
-        assert self.model
-        matrix = unembedding(self.model.extractor)
-        self.model.unload()
-        return matrix
-
-
-def load_data(
-    data: DataSettings | None = None,
-    llm: LLMSettings | None = None,
-    *,
-    cv: CrossValidation | None = None,
-    seed: int = 0,
-    cache_dir: str | Path | None = None,
-    device: str | None = None,
-) -> ActivationDataModule:
-    """A data module over a source's activations, extracting those that are not yet cached."""
-    examples, processes = load_examples(data or DataSettings()), Processes(best_device(device))
-    return Preparation(examples, llm or LLMSettings(), cache_dir, processes).data(cv, seed)
+        return data.subset(splits != "test") if "test" in splits else data
