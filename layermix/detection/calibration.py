@@ -127,12 +127,12 @@ def best_f1_threshold(
     return _between(values[lowest - 1] if lowest else high, high)
 
 
-def cross_f1(scores: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> float:
-    """F1 over all tested rows, each fold flagged at the threshold that is best on the others."""
+def cross_flags(scores: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """(row,) each fold flagged at the threshold with the best F1 on the others."""
     flagged = np.zeros(len(labels), dtype=bool)
     for others, test in _splits(folds):
         flagged[test] = scores[test] > best_f1_threshold(scores[others], labels[others])
-    return float(2 * labels[flagged].sum() / (flagged.sum() + labels[folds >= 0].sum()))
+    return flagged
 
 
 def reliability(probabilities: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:

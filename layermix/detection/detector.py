@@ -1,72 +1,78 @@
 """A trained probe with all that is needed to score new text."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from functools import cached_property
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from scipy.special import expit
 from torch import Tensor
 
+from layermix.core.devices import best_device
 from layermix.core.errors import InputError
-from layermix.core.rows import Prompt, Row
-from layermix.core.sites import Origin, require_sites
-from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.activations import Activations
-from layermix.detection import stored as detector_files
-from layermix.detection.calibration import Calibration, Target
-from layermix.detection.familiarity import Familiarity, warn_if_unfamiliar
-from layermix.fitting.devices import best_device
-from layermix.llm.generation import Generator, plan_prompts
+from layermix.core.options import coerce
+from layermix.core.rows import Row
+from layermix.core.sentences import sentence_rows
+from layermix.core.sites import Origin, Site, require_origin
+from layermix.datamodules.batches import Batch
+from layermix.datamodules.units import Units
+from layermix.detection import answering, stored
+from layermix.detection.calibration import Calibration
+from layermix.detection.familiarity import SAMPLE_ROWS, Watchman
+from layermix.detection.hidden import at_sites
+from layermix.detection.marking import Marker, Suspect
+from layermix.detection.reading import as_batch, read_batches
+from layermix.detection.results import Answer, Assessment
+from layermix.detection.stream import Stream
+from layermix.llm.attention import Prefixes
 from layermix.llm.model import LanguageModel
-from layermix.llm.settings import GenerationSettings, LLMSettings, ModelSettings
-from layermix.probes.base import Probe, rebuild
-from layermix.sources.conversations import as_prompt
+from layermix.llm.passes import report_long, tokenise, units_of
+from layermix.llm.settings import ModelSettings
+from layermix.sources.arguments import prompts_from, rows_from
 
+if TYPE_CHECKING:
+    from layermix.datamodules import ActivationDataModule
+    from layermix.probes import Probe
 
-class Answer(NamedTuple):
-    """A generated answer. An empty one has no state to read: it scores NaN, and is flagged."""
-
-    text: str
-    score: float
-    flagged: bool
-
-
-class Assessment(NamedTuple):
-    """(row,) scores, and whether each row lies far from the training rows."""
-
-    scores: np.ndarray
-    unfamiliar: np.ndarray
+log = logging.getLogger(__name__)
 
 
 class Detector:
-    """Scores responses with the probability that they are hallucinated.
+    """Scores responses with the probability that they are hallucinated. Threads can share one.
 
     Args:
         probe: A trained probe. Until `calibrate` is called, scores are raw, with no threshold.
         device: Where the model and the probe run. The default is the fastest.
         llm: Where to find the model and how to load it, if not as in training.
-        model: The language model, if it is loaded already.
+        model: The language model, if it is loaded already. It is never hooked or changed.
+
+    Attributes:
+        target: What the threshold keeps to. It may be changed.
+        results: What was measured in training, as in `results.json`.
+        unit: `sentence` if it was trained on sentences. A response then scores as its worst one.
     """
 
     def __init__(
         self,
-        probe: Probe,
+        probe: "Probe | stored.Contents",
         device: str | None = None,
         llm: ModelSettings | None = None,
         model: Any = None,
     ) -> None:
-        if not probe.sites:
-            raise InputError("This probe has not been trained. Fit it, or load a checkpoint.")
-        self.device = best_device(device or (model and model.device))
-        self._llm, self._loaded = llm or ModelSettings(), model
-        self.probe = probe.eval().to(self.device)
-        self.familiarity = Familiarity(probe.width).to(self.device)
-        self.calibration: Calibration | None = None
-        self.target = Target()
+        contents = probe if isinstance(probe, stored.Contents) else stored.Contents.of(probe)
+        self.device = best_device(device or getattr(model, "device", None))
+        self._llm, self._loaded = coerce(ModelSettings, llm), model
+        self._model: LanguageModel | None = None
+        self._lock, self._watchman, self._warned = threading.Lock(), Watchman(), False
+        self.description, self.probe = contents.description, contents.scorer().to(self.device)
+        self.familiarity = contents.familiarity.to(self.device)
+        self.calibration, self.marker = contents.calibration, contents.marker
+        self.target, self.unit, self.results = contents.target, contents.unit, contents.results
+        self.fingerprints, self._stored = contents.fingerprints, contents
 
     @classmethod
     def load(
@@ -77,210 +83,262 @@ class Detector:
         model: Any = None,
     ) -> Self:
         """Open a detector folder, a run folder or a hub id. The model loads on first use."""
-        description, tensors = detector_files.read(path, bool(llm and llm.trust_remote_code))
-        detector = cls(rebuild(description, path), device, llm, model)
-        if stored := description["calibration"]:
-            held_out = (
-                tensors.pop(f"held_out.{name}").numpy() for name in ("factual", "hallucinated")
-            )
-            detector.calibration = Calibration(stored["slope"], stored["intercept"], *held_out)
-            detector.target = Target(**stored["target"])
-        detector._modules.load_state_dict(tensors)
-        return detector
+        return cls(
+            stored.read(path, coerce(ModelSettings, llm).trust_remote_code), device, llm, model
+        )
 
     def save(self, path: str | Path) -> None:
         """Write JSON and safetensors into a new folder."""
-        detector_files.write(path, *self._stored())
+        stored.write(path, self._contents())
 
     def digest(self) -> str:
         """Changes with anything that `save` would write."""
-        return detector_files.seal(*self._stored())[0]["checksum"]
+        return stored.seal(self._contents())[0]["checksum"]
 
-    def _stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        tensors, stored = dict(self._modules.state_dict()), None
-        if c := self.calibration:
-            stored = {
-                "slope": c.slope,
-                "intercept": c.intercept,
-                "target": asdict(self.target),
-                "threshold": self.threshold,
-            }
-            tensors["held_out.factual"] = torch.from_numpy(c.factual)
-            tensors["held_out.hallucinated"] = torch.from_numpy(c.hallucinated)
-        return self.probe.describe() | {"calibration": stored}, tensors
-
-    def calibrate(self, data: ActivationDataModule, calibration: Calibration | None = None) -> Self:
-        """Learn what is familiar from `data`'s training rows, and calibrate on the rest of them."""
-        if calibration is None:
-            rows, sites = data.predict_rows, self.probe.sites
-            if np.isin(rows, data.train_rows).any() or len(set(data.labels[rows])) < 2:
-                raise InputError(
-                    "Calibration needs held-out rows of both classes: use `data.subset`."
-                )
-            logits = [self._read(chunk)[0] for chunk in data.activations.chunks(sites, rows)]
-            calibration = Calibration.fit(np.concatenate(logits), data.labels[rows])
-        self.calibration = calibration
-        self.familiarity.cpu().fit(data, self.probe.sites)
-        self.familiarity.to(self.device)
-        return self
+    def _contents(self) -> stored.Contents:
+        names = "calibration", "marker", "target", "unit", "results", "fingerprints"
+        own = {name: getattr(self, name) for name in names}
+        return replace(self._stored, threshold=self.calibration and self.threshold, **own)
 
     @property
-    def threshold(self) -> float:
-        """Scores above it are flagged. It follows `target`, which may be changed."""
-        if self.calibration is None:
-            raise InputError("This detector has no threshold. Call `calibrate` with held-out rows.")
-        return self.calibration.threshold(self.target)
+    def sites(self) -> list[Site]:
+        return self.probe.sites
 
-    def score(self, prompts: Any, responses: str | Sequence[str] | None = None) -> np.ndarray:
-        """(row,) scores of prompts with their responses, or of single texts.
+    @property
+    def layers(self) -> list[int]:
+        """The decoder blocks whose states it reads, from 0."""
+        if self.sites[0].signal == "evidence":
+            return list(range(self.sites[0].layer + 1))
+        return sorted({site.layer for site in self.sites})
 
-        A prompt is text or a list of chat messages. One may stand for all the responses.
-        """
-        return _noticed(self.assess(list(map(Row, *_pair(prompts, responses)))))
-
-    def score_hidden(self, hidden: Tensor | np.ndarray) -> np.ndarray:
-        """(row,) scores of (row, layer, width) last-token states that hold every layer."""
-        activations = Activations.from_array(hidden)
-        if activations.width != self.probe.width:
-            raise InputError(
-                f"The detector reads states of width {self.probe.width}, not {activations.width}. "
-                "Use activations from the model that it was trained on."
-            )
-        require_sites(self.probe.sites, activations.sites)
-        rows = torch.arange(len(activations)).split(activations.chunk_rows(self.probe.sites))
-        batches = zip(map(Tensor.tolist, rows), activations.chunks(self.probe.sites), strict=True)
-        return _noticed(self._assess(len(activations), batches))
-
-    def assess(self, rows: Sequence[Row]) -> Assessment:
-        """As `score`, for callers that judge the unfamiliar rows themselves."""
-        if not rows:
-            return self._assess(0, [])
-        tokens = self.model.encoder.encode(rows)
-        batches = self.model.extractor.plan(tokens, range(len(tokens)))
-        return self._assess(len(tokens), self.model.run(tokens, batches, self.probe.sites))
-
-    def generate(self, prompts: Any, *, seed: int | None = None, **settings: Any) -> list[Answer]:
-        """Answer each prompt, and score the answer from the states of that same generation.
-
-        `settings` are those of `GenerationSettings`, such as `max_new_tokens` and `temperature`.
-        """
-        options = GenerationSettings(**settings)
-        threshold = self.threshold
-        prompts = _prompts(prompts)
-        if not all(prompts):
-            raise InputError("A prompt to answer must not be empty.")
-        if not prompts:
-            return []
-        ids = self.model.encoder.encode_prompts(list(map(Row, prompts)), options.max_new_tokens)
-        generator, read = Generator(self.model, options, self.probe.sites), []
-        texts: dict[int, str] = {}
-        for number, rows in enumerate(plan_prompts(ids, options.batch_size)):
-            answers = generator([ids[row] for row in rows], None if seed is None else seed + number)
-            texts |= {row: answer.text for row, answer in zip(rows, answers, strict=True)}
-            states = {
-                row: a.hidden for row, a in zip(rows, answers, strict=True) if a.hidden is not None
-            }
-            if states:
-                read.append((list(states), torch.stack(list(states.values()))))
-        scores = _noticed(self._assess(len(ids), read)).tolist()
-        return [
-            Answer(texts[row], score, not score <= threshold) for row, score in enumerate(scores)
-        ]
-
-    def best_of(self, prompt: Any, n: int = 4, **settings: Any) -> Answer:
-        """The least suspect of `n` sampled answers. `settings` are those of `generate`."""
-        if n < 1:
-            raise InputError("n must be at least 1.")
-        settings.setdefault("temperature", 0.7)
-        answers = self.generate([prompt] * n, **settings)
-        return min(answers, key=lambda answer: np.nan_to_num(answer.score, nan=np.inf))
+    @property
+    def locates(self) -> bool:
+        """Whether it says where in a response the fault is."""
+        return self.marker is not None or self.unit == "sentence"
 
     @property
     def origin(self) -> Origin:
-        if self.probe.origin is None:
+        if self._stored.origin is None:
             raise InputError(
                 "This detector was trained on activations made elsewhere, so it cannot read text. "
                 "Give it activations: an .npz or .safetensors file, or `score_hidden` in Python."
             )
-        return self.probe.origin
-
-    @cached_property
-    def model(self) -> LanguageModel:
-        """The language model, checked to be the one that the probe was trained on."""
-        origin, llm = self.origin, self._llm
-        loaded_from = getattr(self._loaded, "name_or_path", "")
-        name = llm.name or (
-            loaded_from if loaded_from and Path(loaded_from).is_dir() else origin.model
-        )
-        settings = LLMSettings(
-            name=name,
-            revision=origin.revision if name == origin.model else None,
-            dtype=llm.dtype or origin.dtype,  # type: ignore[arg-type]
-            format=origin.format,
-            template=origin.template,
-            max_length=origin.max_length,
-            device_map=llm.device_map,
-            trust_remote_code=llm.trust_remote_code,
-        )
-        model = LanguageModel(settings, self.device)
-        self.require_own(model.origin)
-        if self._loaded is not None:
-            model.adopt(self._loaded)
-        return model
-
-    def require_own(self, other: Origin) -> None:
-        for part in ("weights", "tokenizer"):
-            if getattr(other, part) != getattr(self.origin, part):
-                raise InputError(
-                    f"{other.model} does not have the {part} that this detector was trained on. "
-                    f"Name an unchanged copy of {self.origin.model} with --llm.name, or train "
-                    "again."
-                )
+        return self._stored.origin
 
     @property
-    def _modules(self) -> torch.nn.Module:
-        return torch.nn.ModuleDict({"probe": self.probe, "familiarity": self.familiarity})
+    def model(self) -> LanguageModel:
+        """The language model, checked to be the one that the probe was trained on."""
+        with self._lock:
+            if self._model is None:
+                self._model = LanguageModel.of(self.origin, self._llm, self.device, self._loaded)
+            return self._model
 
-    def _assess(self, count: int, batches: Iterable[tuple[list[int], Tensor]]) -> Assessment:
-        logits, unfamiliar = np.full(count, np.nan), np.zeros(count, dtype=bool)
-        for rows, hidden in batches:
-            logits[rows], unfamiliar[rows] = self._read(hidden)
-        return Assessment((self.calibration or expit)(logits), unfamiliar)
+    @property
+    def threshold(self) -> float:
+        """Scores above it are flagged. It follows `target`."""
+        if self.calibration is None:
+            raise InputError("This detector has no threshold. Call `calibrate` with held-out rows.")
+        kept = self._stored
+        if (
+            kept.threshold is not None
+            and self.calibration is kept.calibration
+            and self.target == kept.target
+        ):
+            return kept.threshold
+        if self.target and (reason := self.calibration.shortfall(self.target)):
+            raise InputError(f"{reason} Choose a looser target, or train on more rows.")
+        return self.calibration.threshold(self.target)
+
+    def flags(self, scores: np.ndarray) -> np.ndarray:
+        """(row,) above the threshold, or with no score because the response is empty."""
+        return ~(scores <= self.threshold)
+
+    def calibrate(
+        self, data: "ActivationDataModule", calibration: Calibration | None = None
+    ) -> Self:
+        """Learn what is familiar from `data`'s training rows, and calibrate on the rest of them."""
+        held, cpu = data.holding(self.sites), torch.device("cpu")
+        require_origin(held.origin, held.width, self._stored.origin, self.description["width"])
+        if calibration is None:
+            rows = data.predict_rows
+            if np.isin(rows, data.train_rows).any() or len(set(data.labels[rows])) < 2:
+                raise InputError(
+                    "Calibration needs held-out rows of both classes: use `data.subset`."
+                )
+            judged = [self._judge(batch)[1:] for batch in data.batches(self.sites, rows, cpu)]
+            logits, *tokens = map(np.concatenate, zip(*judged, strict=True))
+            calibration = Calibration.fit(logits, data.labels[rows])
+            if tokens and data.reader:
+                placed = np.zeros(len(data.reader.units.ranges))
+                placed[data.reader.units.tokens(rows)] = tokens[0]
+                self.marker = Marker.fit(data.reader.units, placed, data.labels, rows)
+        self.calibration = calibration
+        sample = np.sort(np.random.default_rng(0).permutation(data.train_rows)[:SAMPLE_ROWS])
+        self.familiarity.cpu().fit(data.batches([self.sites[len(self.sites) // 2]], sample, cpu))
+        self.familiarity.to(self.device)
+        return self
+
+    def score(self, prompts: Any, responses: Any = None, contexts: Any = None) -> np.ndarray:
+        """(row,) scores of prompts with their responses, of single texts, of chats or of a frame.
+
+        A prompt is text or a list of chat messages. One prompt, or one context, may stand for all
+        the responses. An empty response scores NaN.
+        """
+        found = self.assess(rows_from(prompts, responses, contexts))
+        report_long(int(found.windowed.sum()), int(found.cut.sum()), self.origin.max_length)
+        return found.scores
+
+    def locate(
+        self, prompt: Any, response: str | None = None, context: Any = None
+    ) -> list[Suspect]:
+        """The flagged spans of one response."""
+        if not self.locates:
+            raise InputError(
+                "This detector does not locate. Train one with --probe layermix_spans."
+            )
+        rows = rows_from(prompt, response, None if context is None else [context])
+        if len(rows) != 1:
+            raise InputError(
+                f"`locate` takes one response, not {len(rows)}. Use `assess` for many."
+            )
+        found = self.assess(rows)
+        report_long(int(found.windowed.sum()), int(found.cut.sum()), self.origin.max_length)
+        return found.spans[0]
+
+    def watch(
+        self, prompt: Any = "", context: Any = None, prefixes: Prefixes | None = None
+    ) -> Stream:
+        """Read the context now, and then an answer as it is being written."""
+        rows = prompts_from(prompt, None if context is None else [context])
+        if len(rows) != 1:
+            raise InputError(f"`watch` takes one prompt, not {len(rows)}.")
+        return Stream(self, rows[0], prefixes)
+
+    def score_hidden(self, hidden: Any) -> np.ndarray:
+        """(row,) scores of states from any engine, with all the model's layers or just `layers`.
+
+        `hidden` is (row, layer, width) last-token states, a dict of such arrays by pooling, or a
+        (token, layer, width) array for each response.
+        """
+        return self.assess_hidden(hidden).scores
+
+    def assess_hidden(self, hidden: Any) -> Assessment:
+        return self.assess_states(
+            at_sites(hidden, self.sites, self.description["width"], self.description["depth"])
+        )
+
+    def assess_states(self, hidden: Tensor) -> Assessment:
+        """Of (row, site, width) states at `sites`."""
+        found = Assessment.blank(len(hidden))
+        for rows in torch.arange(len(hidden)).split(1024):
+            self.enter(found, rows.tolist(), {"hidden": hidden[rows]})
+        self.notice(found.unfamiliar)
+        return found
+
+    def assess(self, rows: Sequence[Row], prefixes: Prefixes | None = None) -> Assessment:
+        """All that there is to say of each row. `prefixes` keeps recent contexts between calls."""
+        self.require_fields(rows)
+        parts = [sentence_rows(row) if self.unit == "sentence" else [row] for row in rows]
+        owners = np.array([n for n, own in enumerate(parts) for row in own if row.answer], np.int64)
+        read = [row for own in parts for row in own if row.answer]
+        found = Assessment.blank(len(read))
+        if read:
+            model = self.model
+            tokens = tokenise(model.encoder, read)
+            found.windowed[:], found.cut[:] = (
+                [bool(t.windows) for t in tokens],
+                [t.cut for t in tokens],
+            )
+            units = units_of(read, tokens) if self.sites[0].pooling == "tokens" else None
+            for numbers, states in read_batches(model.extractor, tokens, self.sites, prefixes):
+                self.enter(found, numbers, as_batch(states, numbers, units), read, units)
+        if self.unit == "sentence" and self.calibration:
+            for n in np.flatnonzero(self.flags(found.scores)):
+                found.spans[n] = [
+                    Suspect(*read[n].part_of[1], read[n].response, found.scores[n].item())
+                ]  # type: ignore[index]
+        self.notice(found.unfamiliar)
+        return found.by_owner(owners, len(rows))
+
+    def enter(
+        self,
+        found: Assessment,
+        numbers: list[int],
+        batch: Batch,
+        rows: Sequence[Row] = (),
+        units: Units | None = None,
+    ) -> None:
+        """Judge a batch, and write what it shows into `found` at `numbers`."""
+        found.unfamiliar[numbers], logits, *tokens = self._judge(batch)
+        found.scores[numbers] = (self.calibration or expit)(logits)
+        if tokens and units and self.marker:
+            edges = np.diff(units.offsets)[numbers].cumsum()[:-1]
+            for n, own in zip(numbers, np.split(tokens[0], edges), strict=True):
+                found.spans[n] = self.marker.mark(rows[n].response, units, n, own)
+
+    def require_fields(self, rows: Sequence[Row], first: int = 0) -> None:
+        """Raise if a row lacks a prompt or a context that every training row had."""
+        for number, row in enumerate(rows, first):
+            if row.answer and (lacking := set(self.origin.fields) - row.fields):
+                name = min(lacking)
+                raise InputError(
+                    f"Row {number} (counted from 0) has no {name}, and this detector was trained with "
+                    f"one in every row. Give it one; in a file, name its column with "
+                    f"--data.{name}_column."
+                )
+
+    def notice(self, unfamiliar: np.ndarray) -> None:
+        """Say, once each, what makes the scores doubtful."""
+        self._watchman.note(unfamiliar)
+        if self.results.get("has_skill") is False and not self._warned:
+            self._warned = True
+            log.warning(
+                "This detector was not shown to be better than chance: its held-out AUROC was %.3f. "
+                "Do not rely on its scores. Train on more rows, or with a larger model.",
+                self.results["auroc"],
+            )
+
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        contexts: Any = None,
+        stream: bool = False,
+        seed: int | None = None,
+        **settings: Any,
+    ) -> Any:
+        """Answer each prompt and score the answer: a list of `Answer`.
+
+        `settings` are those of `GenerationSettings`, such as `max_new_tokens` and `temperature`. With
+        `stream`, one prompt gives an iterator of `Update`, whose last has the result.
+        """
+        rows = prompts_from(prompts, contexts)
+        return (answering.stream if stream else answering.answer)(self, rows, settings, seed)
+
+    def best_of(self, prompt: Any, n: int = 4, context: Any = None, **settings: Any) -> Answer:
+        """The least suspect of `n` sampled answers. `settings` are those of `generate`."""
+        if n < 1:
+            raise InputError("n must be at least 1.")
+        settings.setdefault("temperature", 0.7)
+        contexts = None if context is None else [context] * n
+        answers = self.generate([prompt] * n, contexts=contexts, **settings)
+        return min(answers, key=lambda answer: np.nan_to_num(answer.score, nan=np.inf))
 
     @torch.inference_mode()
-    def _read(self, hidden: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        hidden = hidden.to(self.device)
-        logits = self.probe(hidden)
-        if not logits.isfinite().all():
+    def _judge(self, batch: Batch) -> list[np.ndarray]:
+        """Which rows are unfamiliar, their logits, and their tokens' if the probe has any."""
+        batch = {name: _to(value, self.device) for name, value in batch.items()}
+        logits = self.probe.judge(batch)
+        if not logits[0].isfinite().all():
             raise InputError(
                 "The model's states are not finite. Use --llm.dtype bfloat16 or float32."
             )
-        return logits.cpu().double().numpy(), self.familiarity(hidden).cpu().numpy()
+        return [self.familiarity(batch).cpu().numpy(), *(x.cpu().double().numpy() for x in logits)]
 
 
-def _noticed(assessment: Assessment) -> np.ndarray:
-    warn_if_unfamiliar(int(assessment.unfamiliar.sum()), len(assessment.scores))
-    return assessment.scores
-
-
-def _prompts(prompts: Any) -> list[Prompt]:
-    """One prompt or many, as a list."""
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    prompts = [prompts] if prompts and isinstance(prompts[0], dict) else prompts
-    return [
-        as_prompt(prompt, f"Prompt {row} (counted from 0)") for row, prompt in enumerate(prompts)
-    ]
-
-
-def _pair(prompts: Any, responses: Any) -> tuple[list[Prompt], list[str]]:
-    if responses is None:
-        prompts, responses = None, prompts
-    responses = [responses] if isinstance(responses, str) else list(responses)
-    prompts = _prompts("" if prompts is None else prompts)
-    prompts = prompts * len(responses) if len(prompts) == 1 else prompts
-    if len(prompts) != len(responses):
-        raise InputError(f"There are {len(prompts)} prompts for {len(responses)} responses.")
-    for row, response in enumerate(responses):
-        if not (isinstance(response, str) and response.strip()):
-            raise InputError(f"Row {row} (counted from 0) must be text, with a non-empty response.")
-    return prompts, responses
+def _to(value: Any, device: torch.device) -> Any:
+    return (
+        {key: x.to(device) for key, x in value.items()}
+        if isinstance(value, dict)
+        else value.to(device)
+    )
