@@ -14,6 +14,10 @@ from layermix.reporting.review import UNCHECKED, Marked
 CURVE_POINTS = 1000
 FALSE_POSITIVE_RATES = (0, 0.01, 0.05, 0.1, 0.2)
 RECALLS = (0.5, 0.8, 0.9, 0.95)
+TEST_CAPTION = (
+    "On the test rows, with intervals from resampling whole groups. Any oracle layer is chosen on "
+    "those rows, so it peeks."
+)
 RESULTS_CAPTION = (
     "Means over the test folds, with intervals from resampling whole groups. The oracle layer "
     "is chosen on those folds, so it peeks. Shuffled labels are fitted by L2-LR on that layer."

@@ -1,34 +1,47 @@
 """The paper's analyses. Each is a function from a `Lab` to `Findings`."""
 
+import pkgutil
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from layermix.core.errors import NotApplicable
-from layermix.llm.model import require_reachable
-from layermix.reporting.findings import Findings
 from layermix.sources.examples import Examples
-from layermix.studies.controls import controls
-from layermix.studies.geometry import geometry
-from layermix.studies.lab import Lab, StudySettings
-from layermix.studies.layers import layers
-from layermix.studies.scaling import scaling
-from layermix.studies.steering import multiple_choice, steering
-from layermix.studies.sweeps import label_efficiency, linearity, regularization, sparsity
-from layermix.studies.transfer import transfer
+from layermix.studies.settings import StudySettings
 
-STUDIES: dict[str, Callable[[Lab], Findings]] = {
-    "geometry": geometry,
-    "layers": layers,
-    "regularization": regularization,
-    "sparsity": sparsity,
-    "linearity": linearity,
-    "label_efficiency": label_efficiency,
-    "controls": controls,
-    "transfer": transfer,
-    "steering": steering,
-    "scaling": scaling,
-}
+if TYPE_CHECKING:
+    from layermix.reporting.findings import Findings
+    from layermix.studies.lab import Lab
 
 __all__ = ["STUDIES", "Lab", "StudySettings", "require"]
+
+# The module of each study's function. It is imported on use, so that options are read without torch.
+_MODULES = {
+    "geometry": "geometry",
+    "layers": "layers",
+    "regularization": "sweeps",
+    "sparsity": "sweeps",
+    "linearity": "sweeps",
+    "label_efficiency": "sweeps",
+    "controls": "controls",
+    "transfer": "transfer",
+    "steering": "steering",
+    "scaling": "scaling",
+}
+
+
+def _run(name: str, lab: "Lab") -> "Findings":
+    return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")(lab)
+
+
+STUDIES: dict[str, Callable[["Lab"], "Findings"]] = {name: partial(_run, name) for name in _MODULES}
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Lab":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{__name__}.lab:Lab")
 
 
 def require(name: str, examples: Sequence[Examples], settings: StudySettings) -> None:
@@ -38,7 +51,27 @@ def require(name: str, examples: Sequence[Examples], settings: StudySettings) ->
     if name == "steering":
         multiple_choice(examples[0])
     if name == "scaling":
-        if not settings.models or not all(dataset.responses for dataset in examples):
+        if not settings.models or not all(dataset.rows for dataset in examples):
             raise NotApplicable("It needs text, and models named with --study.models.")
+        from layermix.llm.model import require_reachable
+
         for model in settings.models:
             require_reachable(model)
+
+
+def multiple_choice(examples: Examples) -> list[list[int]]:
+    """The rows of each question that has wrong answers: its first factual one, and then those."""
+    rows = defaultdict(list)
+    for number, row in enumerate(examples.rows):
+        if row.fields and not row.part_of:
+            rows[row.prompt, row.context, examples.groups[number]].append(number)
+    questions = []
+    for own in rows.values():
+        factual, wrong = ([row for row in own if examples.labels[row] == label] for label in (0, 1))
+        if factual and wrong:
+            questions.append([factual[0], *wrong])
+    if not questions:
+        raise NotApplicable(
+            "It needs text: prompts that have both a factual and a hallucinated response."
+        )
+    return questions

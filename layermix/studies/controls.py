@@ -7,25 +7,34 @@ import numpy as np
 import torch
 from pandas import DataFrame
 
+from layermix.core.rows import Row
 from layermix.fitting.evaluation import Evaluation, Folds
+from layermix.fitting.preparation import Preparation
 from layermix.numerics.metrics import auroc
-from layermix.probes import TopK
+from layermix.probes import L2LR, Probe, TopK
 from layermix.probes.base import PAPER_C
 from layermix.reporting.findings import Exhibit, Findings
 from layermix.reporting.tables import TITLES
 from layermix.reporting.verdict import verdict
-from layermix.studies.lab import Lab, View, logits_of, mixed
+from layermix.studies.lab import Lab, mixed
+from layermix.studies.view import View, logits_of
 
 SHUFFLES = 10
 
 
 def controls(lab: Lab) -> Findings:
     view, evaluation, data = lab.view, lab.evaluation, lab.data
-    responses, pooling = lab.examples[0].responses, lab.settings.pooling
+    responses, pooling = lab.examples.responses, lab.settings.pooling
     scores = {"L2-LR": view.held_out(view.l2lr())}
     if responses:
         scores["L2-LR, length regressed out"] = view.held_out(_without_length(view, responses))
-    measured = evaluation.measure(scores | evaluation.text_controls(responses))
+    if any(row.context for row in lab.examples.rows):
+        scores["L2-LR without the context"] = _without_context(lab, L2LR(**view.at))
+        if lab.probe:
+            name = type(lab.probe).__name__
+            scores[name] = evaluation.cross_validate(lab.probe, "controls").logits
+            scores[f"{name} without the context"] = _without_context(lab, lab.probe)
+    measured = evaluation.measure(scores | evaluation.text_controls(lab.examples.rows))
     rows = [
         {"check": TITLES.get(key, key), "auroc": row.auroc} for key, row in measured.metrics.items()
     ]
@@ -47,12 +56,17 @@ def controls(lab: Lab) -> Findings:
             "nested": mixed(on, pooling, TopK()),
             "plain": mixed(on, pooling, TopK(), nested=False),
         }
-        metrics = on.measure(found | on.text_controls(responses)).metrics
+        metrics = on.measure(found | on.text_controls(lab.examples.rows)).metrics
         protocols.append({"folds": split} | {key: row.auroc for key, row in metrics.items()})
     return Findings(
         "Controls",
         f"{verdict(measured, 'L2-LR', f'At {lab.where}, L2-LR')} Random labels give "
-        f"{np.mean(noise):.3f}.",
+        f"{np.mean(noise):.3f}."
+        + "".join(
+            f" {key} gives {row.auroc:.3f}."
+            for key, row in measured.metrics.items()
+            if key.endswith("without the context")
+        ),
         [
             Exhibit(
                 "controls",
@@ -67,6 +81,23 @@ def controls(lab: Lab) -> Findings:
             ),
         ],
     )
+
+
+def _without_context(lab: Lab, probe: Probe) -> np.ndarray:
+    """(row,) held-out logits on the same folds. What is left is what the probe did not need it for."""
+
+    def blind(row: Row) -> Row:
+        whole = row.part_of and (blind(row.part_of[0]), row.part_of[1])
+        return replace(row, context="", part_of=whole)
+
+    examples, (llm, cv, seed, cache_dir) = (
+        replace(lab.examples, rows=list(map(blind, lab.examples.rows))),
+        lab.setup,
+    )
+    llm = replace(llm, poolings=tuple(sorted({*llm.poolings, probe.pooling})))
+    preparation = Preparation(examples, llm, cache_dir, lab.fitter.processes)
+    data = preparation.data(cv, seed, extra_sites=probe.extra_sites(preparation.supply()))
+    return Evaluation(data, lab.fitter).cross_validate(probe, "without_context").logits
 
 
 def _without_length(view: View, responses: list[str]) -> torch.Tensor:

@@ -15,7 +15,8 @@ from layermix.probes import LDA, MLP, SVD, Unregularized
 from layermix.probes.base import PAPER_C
 from layermix.probes.selectors import cohens_d
 from layermix.reporting.findings import Exhibit, Findings, Plot
-from layermix.studies.lab import Lab, View, logits_of
+from layermix.studies.lab import Lab
+from layermix.studies.view import View, logits_of
 
 CLASSES = ("factual", "hallucinated")
 SPECTRUM, POINTS = 100, 3000
@@ -38,9 +39,9 @@ def geometry(lab: Lab) -> Findings:
 
     by_fold = {
         "L2-LR": view.l2lr(),
-        "Unregularised LR": view.cross_solve(Unregularized()),
-        "Shrinkage LDA": view.cross_solve(LDA()),
-        "ZCA, then L2-LR": view.cross_solve(SVD(k=None, C=PAPER_C)),
+        "Unregularised LR": view.fitted(Unregularized(**view.at), ~view.tests),
+        "Shrinkage LDA": view.fitted(LDA(**view.at), ~view.tests),
+        "ZCA, then L2-LR": view.fitted(SVD(None, PAPER_C, **view.at), ~view.tests),
         "Mean shift only": torch.stack(along),
         "Mean shift only, unscaled states": torch.stack(
             [_decompose(view.x, view.labels, ~test)[0] for test in view.tests]

@@ -27,7 +27,7 @@ def scaling(lab: Lab) -> Findings:
         for model, title in zip(
             models, short if len(set(short)) == len(short) else models, strict=True
         )
-        for name, examples in zip(lab.names, lab.examples, strict=True)
+        for name, examples in lab.datasets.items()
     )
     means = grid.groupby(["parameters", "model"], as_index=False)[["layermix", "oracle"]].mean()
     curves = means.rename(columns={"layermix": "LayerMix", "oracle": "Oracle layer"})
@@ -73,10 +73,10 @@ def scaling(lab: Lab) -> Findings:
 
 def _cell(lab: Lab, model: str, examples: Examples) -> dict[str, Any]:
     pooling = lab.settings.pooling
-    llm = replace(lab.llm, name=model, revision=None, poolings=(pooling,))
-    preparation = Preparation(examples, llm, lab.cache_dir, lab.fitter.processes)
-    assert preparation.model
-    evaluation = Evaluation(preparation.data(lab.cv, lab.fitter.seed), lab.fitter)
+    llm = replace(lab.setup.llm, name=model, revision=None, poolings=(pooling,))
+    preparation = Preparation(examples, llm, lab.setup.cache_dir, lab.fitter.processes)
+    assert preparation.reader
+    evaluation = Evaluation(preparation.data(lab.setup.cv, lab.setup.seed), lab.fitter)
     curve = layer_scores(evaluation, pooling)
     scores = {
         "layermix": mixed(evaluation, pooling, TopK()),
@@ -84,7 +84,7 @@ def _cell(lab: Lab, model: str, examples: Examples) -> dict[str, Any]:
     }
     areas = {name: row.auroc for name, row in evaluation.measure(scores).metrics.items()}
     return {
-        "parameters": preparation.model.count_parameters(),
+        "parameters": preparation.reader.model.count_parameters(),
         **areas,
         "oracle_layer": curve.best(1)[0].layer,
     }

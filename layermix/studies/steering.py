@@ -4,7 +4,6 @@
 hallucination. The paper says the same in words, but its formula adds.
 """
 
-from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
@@ -14,28 +13,33 @@ from pandas import DataFrame
 from torch import Tensor
 from torch.nn import functional as F
 
-from layermix.core.errors import NotApplicable
-from layermix.core.rows import Row
 from layermix.core.sites import Site
 from layermix.llm.model import LanguageModel
 from layermix.llm.steering import steered_log_probabilities
 from layermix.numerics.directions import mean_shift
 from layermix.numerics.solver import fit_logistic
 from layermix.probes import L2LR
+from layermix.probes.layer_scores import LayerScorer
 from layermix.reporting.findings import Exhibit, Findings, Plot
-from layermix.sources.examples import Examples
+from layermix.studies import multiple_choice
 from layermix.studies.lab import Lab
 
 QUESTIONS_AT_ONCE = 25
 
 
 def steering(lab: Lab) -> Findings:
-    settings, examples, processes = lab.settings, lab.examples[0], lab.fitter.processes
+    settings, examples, processes = lab.settings, lab.examples, lab.fitter.processes
     questions = multiple_choice(examples)
     data, alphas = lab.data, [alpha for alpha in sorted(set(settings.alphas)) if alpha]
     model = LanguageModel(
-        replace(lab.llm, dtype="float32"), processes.device, examples.template, lab.cache_dir
+        replace(lab.setup.llm, dtype="float32"),
+        processes.device,
+        examples.template,
+        lab.setup.cache_dir,
     )
+    if settings.preamble:
+        llm = replace(model.settings, template=settings.preamble + model.encoder.template)
+        model = LanguageModel(llm, processes.device, cache_dir=lab.setup.cache_dir)
     halves = replace(data.cv, split="grouped").assign(data.labels, data.groups, 2, data.seed)
     order = np.random.default_rng(data.seed).permutation(len(questions))[: settings.questions]
 
@@ -113,60 +117,34 @@ def steering(lab: Lab) -> Findings:
     )
 
 
-def multiple_choice(examples: Examples) -> list[list[int]]:
-    """The rows of each prompt that has wrong answers: its first factual one, and then those."""
-    rows = defaultdict(list)
-    for row, prompt in enumerate(row.question for row in examples.rows):
-        rows[prompt, examples.groups[row]].append(row)
-    questions = []
-    for (prompt, _), own in rows.items():
-        factual, wrong = ([row for row in own if examples.labels[row] == label] for label in (0, 1))
-        if prompt and factual and wrong:
-            questions.append([factual[0], *wrong])
-    if not questions:
-        raise NotApplicable(
-            "It needs text: prompts that have both a factual and a hallucinated response."
-        )
-    return questions
-
-
 def _directions(lab: Lab, train: np.ndarray) -> tuple[Site, Tensor]:
     """The layer, and (direction, width) of equal length: δ, L2-LR's, then the random ones."""
     data, settings = lab.data.subset(train), lab.settings
     probe = L2LR(layer=settings.layer, pooling=settings.pooling)
-    probe.attach(data)
-    x = data.activations.read(probe.sites, data.train_rows)[:, 0].float()
+    sites = probe.choose_sites(data, LayerScorer(data, processes=lab.fitter.processes))
+    x = data.activations.read(sites, data.train_rows)[:, 0].float()
     labels = data.columns["labels"][train]
     shift, fit = mean_shift(x, labels), fit_logistic(x, labels, None, probe.C)
     noise = torch.randn(
         settings.random_directions, len(shift), generator=torch.Generator().manual_seed(data.seed)
     )
     units = F.normalize(torch.cat([shift[None], (fit.weight / fit.scale).T, noise]))
-    return probe.sites[0], units * (shift.norm() if settings.units == "shift" else 1)
+    return sites[0], units * (shift.norm() if settings.units == "shift" else 1)
 
 
 def _wins(
     lab: Lab, model: LanguageModel, questions: list[list[int]], layer: int, edits: Tensor
 ) -> list[list[bool]]:
     """(question, edit) whether the factual answer is strictly the likeliest."""
-    examples, processes, wins = lab.examples[0], lab.fitter.processes, []
+    examples, processes, wins = lab.examples, lab.fitter.processes, []
     if mine := processes.share(questions):
-        rows = [row for question in mine for row in question]
-        prompts = [examples.rows[row].question for row in rows]
-        if lab.settings.preamble:
-            prompts = [lab.settings.preamble + model.encoder.wrap(prompt) for prompt in prompts]
-        encoder = model.encoder.bare() if lab.settings.preamble else model.encoder
         # TruthfulQA's own scoring ends every choice with a full stop.
-        answers = [
-            text if text[-1] in ".!?" else f"{text}."
-            for text in (examples.rows[row].answer for row in rows)
+        rows = [
+            replace(row, response=row.answer + ("" if row.answer[-1] in ".!?" else "."), spans=None)
+            for row in (examples.rows[number] for question in mine for number in question)
         ]
         totals = steered_log_probabilities(
-            model,
-            encoder.encode(list(map(Row, prompts, answers))),
-            layer,
-            edits,
-            processes.is_first,
+            model, model.encoder.encode(rows), layer, edits, processes.is_first
         )
         for choices in np.split(totals, np.cumsum([len(question) for question in mine])[:-1]):
             wins.append((choices[0] > choices[1:].max(axis=0)).tolist())

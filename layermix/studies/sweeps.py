@@ -1,17 +1,20 @@
 """One layer's L2-LR, with one thing varied: its penalty, its neurons, its form, its labels."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import torch
 from pandas import DataFrame
 
+from layermix.core.errors import InputError
 from layermix.numerics.directions import rank_neurons
-from layermix.probes import MLP, PLS
+from layermix.probes import MLP, PLS, Probe
 from layermix.probes.base import PAPER_C
 from layermix.reporting.findings import Exhibit, Findings, Plot
-from layermix.studies.lab import Lab, logits_of, spread
+from layermix.studies.lab import Lab
+from layermix.studies.view import logits_of, spread
 
 PENALTIES = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0, 10.0)
 NEURONS = (5, 10, 20, 50, 100, 200, 500, 1000)
@@ -124,16 +127,21 @@ def label_efficiency(lab: Lab) -> Findings:
     view, rows = lab.view, []
     for count in view.sizes(LABELS):
         masks = view.draw(count, DRAWS)
-        pls = torch.stack([view.solve(PLS(k=3), mask) for mask in masks.flatten(0, 1)]).view(
-            masks.shape
-        )
+        pls = view.fitted(PLS(k=3, **view.at), masks)
         for name, logits in [
             ("L2-LR", logits_of(view.x, view.labels, masks)),
             ("PLS-DA, k = 3", pls),
         ]:
             rows.append({"probe": name, "labels": count, **spread(view.fold_auroc(logits))})
+        if lab.probe:
+            with suppress(InputError):  # too few rows for the probe's own inner folds
+                areas = view.fold_auroc(_own_logits(lab, lab.probe, masks[0], f"labels_{count}"))
+                rows.append({"probe": type(lab.probe).__name__, "labels": count, **spread(areas)})
     frame = DataFrame(rows)
-    linear, low_rank = (part.set_index("labels")["auroc"] for _, part in frame.groupby("probe"))
+    linear, low_rank = (
+        frame[frame["probe"] == name].set_index("labels")["auroc"]
+        for name in ("L2-LR", "PLS-DA, k = 3")
+    )
     ahead = ", ".join(map(str, linear.index[low_rank > linear]))
     return Findings(
         "Label efficiency",
@@ -151,3 +159,13 @@ def label_efficiency(lab: Lab) -> Findings:
             )
         ],
     )
+
+
+def _own_logits(lab: Lab, probe: Probe, trains: torch.Tensor, name: str) -> torch.Tensor:
+    """(fold, row), filled in for each fold's test rows. The probe chooses its own layers."""
+    logits, tests = np.zeros(trains.shape, np.float32), lab.evaluation.outer.tests
+    for fold, train in enumerate(trains.cpu().numpy()):
+        data = lab.data.subset(train, tests[fold])
+        fitted = lab.fitter.fit(probe, data, name=f"{name}/fold_{fold}")
+        logits[fold, tests[fold]] = lab.fitter.predict(fitted, data).logits
+    return torch.from_numpy(logits).to(trains.device)

@@ -18,7 +18,8 @@ from layermix.probes.base import PAPER_C
 from layermix.probes.linear import Logistic
 from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.sources.tables import canonical
-from layermix.studies.lab import Lab, View, logits_of
+from layermix.studies.lab import Lab
+from layermix.studies.view import View, logits_of
 
 ADAPTATION_ROWS = (50, 100, 200, 500)
 PROCRUSTES_AXES, HALVINGS = 100, 10
@@ -29,7 +30,7 @@ def transfer(lab: Lab) -> Findings:
         lab.view,
         *(View(Evaluation(other, lab.fitter), lab.site) for other in lab.data.others),
     ]
-    named = dict(zip(lab.names, views, strict=True))
+    named = dict(zip(lab.datasets, views, strict=True))
     shifts = {name: _direction(view.x, view.labels) for name, view in named.items()}
     pairs = DataFrame(
         {"source": a, "target": b, "cosine": float(shifts[a] @ shifts[b])}
@@ -39,7 +40,7 @@ def transfer(lab: Lab) -> Findings:
     cosines = pairs[pairs["source"] < pairs["target"]][["source", "target", "cosine"]].to_dict(
         "records"
     )
-    for name, examples in zip(lab.names, lab.examples, strict=True):
+    for name, examples in lab.datasets.items():
         columns = {canonical(key): cells for key, cells in examples.extras.items()}
         halves = _halves_cosine(named[name], columns.get(canonical(lab.settings.category_column)))
         if halves is not None:
@@ -82,7 +83,7 @@ def transfer(lab: Lab) -> Findings:
     )
     return Findings(
         "Transfer",
-        f"At {lab.where} of {lab.names[0]}, L2-LR averages an AUROC of {pairs['l2lr'].mean():.3f} "
+        f"At {lab.where} of {next(iter(named))}, L2-LR averages an AUROC of {pairs['l2lr'].mean():.3f} "
         f"across datasets, against {pairs['in_domain'].mean():.3f} within them. The mean shifts "
         f"have a mean |cosine| of {pairs['cosine'].abs().mean():.2f}."
         + (trend or " DAFT and the span detector need a third dataset."),
@@ -98,21 +99,23 @@ def _area(target: View, scores: Tensor) -> float:
     return float(target.fold_auroc(scores).mean())
 
 
-@torch.no_grad()
 def _carried(lab: Lab, probe: Probe, sources: list[View], target: View, name: str) -> float:
     """The AUROC on `target` of a probe trained on all rows of `sources`."""
     first, *others = (view.evaluation.data for view in sources)
     data = first.subset(first.train_rows)
     data.others = others
     fitted = lab.fitter.fit(probe, data.with_others(), None, f"transfer/{name}")
-    return _area(target, fitted.to(target.x.device)(target.x[:, None]))
+    logits = lab.fitter.predict(fitted, target.evaluation.data).logits
+    return _area(target, torch.from_numpy(logits).to(target.x.device))
 
 
 def _zero_shot(lab: Lab, source: View, target: View, name: str) -> dict[str, float]:
-    at, key = {"layer": lab.site.layer, "pooling": lab.site.pooling}, lab.names.index(name)
-    probes: dict[str, Probe] = {"l2lr": L2LR(**at)}  # type: ignore[arg-type]
-    if lab.data.unembedding:
-        probes["vocab_bridge"] = VocabBridge(**at)  # type: ignore[arg-type]
+    at, key = lab.view.at, list(lab.datasets).index(name)
+    probes: dict[str, Probe] = {"l2lr": L2LR(**at)}
+    if lab.data.reader and lab.site.signal != "heads":
+        probes["vocab_bridge"] = VocabBridge(**at)
+    if lab.probe:
+        probes["your_probe"] = lab.probe
     areas = {
         kind: _carried(lab, probe, [source], target, f"{kind}_{key}")
         for kind, probe in probes.items()
@@ -168,9 +171,16 @@ def _adaptation(named: dict[str, View]) -> Exhibit:
     plot = Plot(
         "lines",
         "target_rows",
-        "with_the_source",
-        "Labelled rows of the target, beside the whole source",
+        "target_rows_alone",
+        "Labelled rows of the target",
         by="pair",
+        beside=Plot(
+            "lines",
+            "target_rows",
+            "with_the_source",
+            "The same, beside the whole source",
+            by="pair",
+        ),
     )
     return Exhibit(
         "transfer_adaptation",
@@ -180,11 +190,10 @@ def _adaptation(named: dict[str, View]) -> Exhibit:
     )
 
 
-@torch.no_grad()
 def _from_the_rest(lab: Lab, named: dict[str, View], name: str) -> dict[str, float]:
     target, sources = named[name], [view for other, view in named.items() if other != name]
-    at, key = {"layer": lab.site.layer, "pooling": lab.site.pooling}, lab.names.index(name)
-    probes: dict[str, Probe] = {"l2lr": L2LR(**at), "daft": DAFT(**at)}  # type: ignore[arg-type]
+    at, key = lab.view.at, list(lab.datasets).index(name)
+    probes: dict[str, Probe] = {"l2lr": L2LR(**at), "daft": DAFT(**at)}
     areas = {
         kind: _carried(lab, probe, sources, target, f"{kind}_without_{key}")
         for kind, probe in probes.items()
@@ -195,4 +204,4 @@ def _from_the_rest(lab: Lab, named: dict[str, View], name: str) -> dict[str, flo
     scaler, head = Scaler.of(x), Logistic(len(sources)).to(x.device)
     span = torch.stack([mean_shift(scaler(view.x), view.labels) for view in sources], dim=1)
     head.fit(scaler(x) @ span, labels, 1.0)
-    return areas | {"span": _area(target, head(scaler(target.x) @ span))}
+    return areas | {"span": _area(target, head(scaler(target.x) @ span).detach())}
