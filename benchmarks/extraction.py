@@ -8,7 +8,7 @@ import torch
 from benchmarks import plain
 from benchmarks.harness import options, race
 from layermix import DataSettings, LLMSettings
-from layermix.fitting.devices import best_device
+from layermix.core.devices import best_device
 from layermix.llm.model import LanguageModel
 from layermix.llm.tokens import Tokens
 from layermix.sources.examples import load_examples

@@ -5,9 +5,10 @@ import torch
 from lightning.pytorch import Trainer
 
 from benchmarks.harness import options, race
-from layermix.core.processes import QUIET, alone_on
+from layermix.core.devices import best_device
+from layermix.core.processes import alone_on
 from layermix.datamodules import ActivationDataModule
-from layermix.fitting.devices import best_device
+from layermix.fitting.launch import QUIET
 from layermix.probes import LayerMix
 
 if __name__ == "__main__":

@@ -20,12 +20,13 @@ from safetensors import safe_open
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import options, race
-from layermix.core.processes import QUIET, Processes
+from layermix.core.processes import Processes
 from layermix.core.sites import Origin, Site
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.cache import ActivationCache
 from layermix.fitting.evaluation import Evaluation
-from layermix.fitting.training import Fitter
+from layermix.fitting.fitter import Fitter
+from layermix.fitting.launch import QUIET
 from layermix.probes import CLAP, MLP, LayerMix, Probe
 
 ROWS, LAYERS, WIDTH, SHARD = 20_000, 32, 4096, 1000

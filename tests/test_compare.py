@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from layermix.commands.config_files import probe_names
+from layermix.commands.methods import probe_names
 from layermix.jobs.compare import NOT_PROBES
 from layermix.probes import L2LR
 from tests import tiny

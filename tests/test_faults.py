@@ -30,7 +30,7 @@ import sys, time
 from layermix import Detector, cli
 from layermix.jobs import score
 from layermix.llm import caching, extractor
-from layermix.fitting.training import Fitter
+from layermix.fitting.fitter import Fitter
 
 def noted(owner, name):
     work = getattr(owner, name)

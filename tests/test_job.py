@@ -19,7 +19,7 @@ from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.folds import CrossValidation
 from layermix.fitting.evaluation import Evaluation, Folds
-from layermix.fitting.training import Fitter
+from layermix.fitting.fitter import Fitter
 from layermix.probes import CohensD, LayerMix, LayerMixPlus, TopK
 from tests import tiny
 

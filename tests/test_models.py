@@ -14,12 +14,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from layermix.core.devices import fastest_dtype
 from layermix.core.errors import InputError
 from layermix.core.sites import Site
 from layermix.llm import canary
 from layermix.llm.generation import Generator
 from layermix.llm.head import unembedding
-from layermix.llm.model import LanguageModel, fastest_dtype
+from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings, ModelSettings
 from layermix.llm.weights import ModelFiles
 from tests import tiny

@@ -14,7 +14,7 @@ from tests import tiny
 
 FOLDERS = ["datamodules", "probes", "callbacks", "configs", "layermix"]
 ORDER = "core numerics sources datamodules probes callbacks llm detection fitting reporting studies"
-ORDER = [*ORDER.split(), "serving", "jobs", "commands", "cli"]
+ORDER = [*ORDER.split(), "serving", "commands", "cli"]
 
 
 def sources(folder):

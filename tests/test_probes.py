@@ -13,10 +13,10 @@ from sklearn.metrics import roc_auc_score
 
 from layermix import Detector, InputError, LLMSettings, load_data
 from layermix.callbacks import Predictions
-from layermix.commands.config_files import bundled_probe, probe_names
-from layermix.core.processes import QUIET
+from layermix.commands.methods import bundled_probe, probe_names
 from layermix.core.sites import Origin
 from layermix.datamodules import ActivationDataModule
+from layermix.fitting.launch import QUIET
 from layermix.probes import L2LR, MLP, LayerMix, NeuralProbe, TopK, load_checkpoint
 from layermix.probes.configured import instantiate
 from tests import tiny

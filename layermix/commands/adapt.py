@@ -1,50 +1,66 @@
-"""Refit a detector on labelled rows of a new domain, and report held-out AUROC before and after."""
+"""A detector for a new domain, from an old one's recipe."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Unpack
 
-from layermix.commands.job import job_parser, parse_job
-from layermix.commands.train import show
-from layermix.core.errors import InputError
-from layermix.core.sites import require_sites
-from layermix.detection.calibration import Target
-from layermix.detection.detector import Detector
-from layermix.jobs.run import Run
-from layermix.jobs.train import train
-from layermix.llm.settings import ModelSettings
+from layermix.commands.job import Data, Job, JobOptions, Options, words
+from layermix.commands.outcome import Outcome
+from layermix.core.options import coerce
+from layermix.detection.target import Target
+from layermix.llm.settings import LLMSettings, ModelSettings
+from layermix.sources.settings import as_settings
 
 
-def main(args: list[str]) -> None:
-    parser = job_parser("adapt", __doc__)
-    parser.add_argument("--detector", type=str, required=True, help="A folder or a hub id.")
-    parser.add_class_arguments(Target, "threshold")
-    _, first = parse_job(parser, [arg for arg in args if not arg.startswith("--print_config")])
+def adapt(
+    data: Data = "facts",
+    *,
+    detector: str | Path,
+    threshold: Target | Options | None = None,
+    slices: Sequence[str] = (),
+    **options: Unpack[JobOptions],
+) -> Outcome | None:
+    """Refit a detector on labelled rows of a new domain, and report held-out AUROC before and after.
+
+    Args:
+        data: A path, a DataFrame, a Dataset or `DataSettings`.
+        detector: A folder or a hub id. Its model, text format and target are this run's defaults.
+        threshold: What the threshold keeps to.
+        slices: Also give results by the values of these columns.
+    """
+    job, settings, target = Job.of(options), as_settings(data), coerce(Target, threshold)
+    settings.check()
+
+    from layermix.commands.detectors import make_detector
+    from layermix.detection.detector import Detector
+    from layermix.probes.configured import instantiate
+
     before = Detector.load(
-        first.detector, "cpu", ModelSettings(trust_remote_code=first.llm.trust_remote_code)
+        detector, "cpu", ModelSettings(trust_remote_code=job.llm.trust_remote_code)
     )
-    # The detector's model and text format are the defaults of this run.
-    if origin := before.probe.origin:
-        parser.set_defaults({"llm.name": origin.model})
-        own = {
-            "dtype": origin.dtype,
-            "format": origin.format,
-            "template": origin.template,
-            "max_length": origin.max_length,
-        }
-        parser.set_defaults({f"llm.{key}": value for key, value in own.items()})
-    job, options = parse_job(parser, args)
-    if origin and job.llm.name == origin.model and not job.llm.revision:
-        job = replace(job, llm=replace(job.llm, revision=origin.revision))
-    if (folder := Path(options.detector).expanduser()).is_dir():
-        job.config["detector"] = str(folder.resolve())
-
-    run = Run(job)
-    prepared = run.preparation
-    if prepared.origin:
-        before.require_own(prepared.origin)
-    elif prepared.imported.width != before.probe.width:
-        raise InputError("These activations come from another model than the detector's.")
-    require_sites(before.probe.sites, prepared.sites)
-    show(
-        run, train(run, before.probe.fresh(), "Adapted", options.threshold or before.target, before)
+    if origin := before.description["origin"]:
+        given, defaults = options.get("llm"), asdict(LLMSettings())
+        changed = {key for key, value in asdict(job.llm).items() if value != defaults[key]}
+        asked = (
+            set(given)
+            if isinstance(given, dict)
+            else {"name"}
+            if isinstance(given, str)
+            else changed
+        )
+        own = {key: origin[key] for key in ("dtype", "format", "template", "max_length")}
+        own["name"] = origin["model"]
+        if (signal := before.sites[0].signal) in ("heads", "mlp"):
+            own["signal"] = signal
+        if "name" not in asked or job.llm.name == origin["model"]:
+            own["revision"] = origin["revision"]
+        job = replace(job, llm=replace(job.llm, **{k: v for k, v in own.items() if k not in asked}))
+    settings = replace(settings, unit=before.unit)  # type: ignore[arg-type]
+    folder, target = Path(detector).expanduser(), target or before.target
+    named = str(folder.resolve() if folder.is_dir() else detector)
+    config = job.config(settings, detector=named, threshold=target, slices=words(slices))
+    template = instantiate(before.description["probe"])
+    return make_detector(
+        "adapt", job, config, job.datasets(settings), template, "Adapted", target, before
     )

@@ -1,38 +1,50 @@
-"""List or remove cached activations."""
+"""Looking after the activation cache."""
 
 import shutil
+from collections.abc import Sequence
+from pathlib import Path
 
-from layermix.commands.options import new_parser, parse
 from layermix.core.errors import InputError
-from layermix.core.files import format_bytes
-from layermix.datamodules.cache import cache_root, list_entries
+from layermix.core.files import cache_root, format_bytes
 
 
-def main(args: list[str]) -> None:
-    parser = new_parser("cache", __doc__)
-    parser.usage = "%(prog)s list | remove NAME... | remove --all"
-    parser.add_argument("action", choices=["list", "remove"])
-    parser.add_argument("names", nargs="*", default=[], help="Ids or models, as `list` shows them.")
-    parser.add_argument("--all", action="store_true", help="Remove every entry.")
-    parser.add_argument("--cache_dir", type=str | None, help="As in `train`.")
-    _, options = parse(parser, args)
-    root = cache_root(options.cache_dir)
-    entries = list_entries(root)
+def cache(
+    action: str,
+    names: Sequence[str] = (),
+    /,
+    *,
+    all: bool = False,
+    cache_dir: str | Path | None = None,
+) -> str:
+    """List or remove cached activations.
 
-    if options.action == "list":
-        print(f"{'ID':16}  {'ROWS':>8}  {'SIZE':>9}  {'DTYPE':8}  MODEL")
-        for entry in entries:
-            size = format_bytes(entry.size)
-            print(f"{entry.folder.name}  {entry.rows:8}  {size:>9}  {entry.dtype:8}  {entry.model}")
-        print(f"{format_bytes(sum(entry.size for entry in entries))} in {root}")
-        return
+    Args:
+        action: `list` or `remove`.
+        names: What to remove: ids or models, as `list` shows them.
+        all: Remove every entry.
+        cache_dir: As in `train`.
+    """
+    if action not in ("list", "remove"):
+        raise InputError("Use `layermix cache list`, or `layermix cache remove NAME...`.")
+    from layermix.datamodules.cache import list_entries
 
-    if bool(options.names) == options.all:
+    entries = list_entries(root := cache_root(cache_dir))
+    if action == "list":
+        lines = [
+            f"{e.folder.name}  {e.rows:8}  {format_bytes(e.size):>9}  {e.dtype:8}  {e.model}"
+            for e in entries
+        ]
+        total = f"{format_bytes(sum(entry.size for entry in entries))} in {root}"
+        return "\n".join(
+            [f"{'ID':16}  {'ROWS':>8}  {'SIZE':>9}  {'DTYPE':8}  MODEL", *lines, total]
+        )
+
+    if bool(names) == all:
         raise InputError("Name the entries to remove by id or model, or pass --all.")
     known = {name for entry in entries for name in (entry.folder.name, entry.model)}
-    if unknown := set(options.names) - known:
+    if unknown := set(names) - known:
         raise InputError(f"{root} has no entry {unknown.pop()!r}. See `layermix cache list`.")
-    for entry in entries:
-        if options.all or {entry.folder.name, entry.model} & set(options.names):
-            shutil.rmtree(entry.folder)
-            print(f"Removed {entry.folder.name} ({entry.model}, {format_bytes(entry.size)})")
+    chosen = [entry for entry in entries if all or {entry.folder.name, entry.model} & set(names)]
+    for entry in chosen:
+        shutil.rmtree(entry.folder)
+    return "\n".join(f"Removed {e.folder.name} ({e.model}, {format_bytes(e.size)})" for e in chosen)

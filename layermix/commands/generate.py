@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
+from layermix.commands.job import Frame, Options
 from layermix.commands.outputs import journal_for, require_new
 from layermix.core.errors import InputError
 from layermix.core.files import Journal
@@ -60,12 +61,12 @@ class Answers:
 
 
 def generate(
-    data: QuestionSettings,
+    data: QuestionSettings | Options | str | Path | Frame,
     *,
     output: str | Path,
     labeller: str | Labeller | None = None,
-    llm: LLMSettings = LLMSettings(),  # noqa: B008
-    generation: GenerationSettings = GenerationSettings(),  # noqa: B008
+    llm: LLMSettings | Options | str | None = None,
+    generation: GenerationSettings | Options | None = None,
     seed: int = 0,
     device: str | None = None,
 ) -> Answers:
@@ -92,7 +93,7 @@ def generate(
     questions = load_questions(data)
 
     # Slow to import, so a bad file is reported first.
-    from layermix.fitting.devices import best_device
+    from layermix.core.devices import best_device
     from layermix.llm.model import LanguageModel
 
     model = LanguageModel(llm, best_device(device), QUESTION_TEMPLATE)

@@ -1,105 +1,159 @@
 """The options that the commands with a run folder share, so that one config file serves them."""
 
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self, TypedDict
 
-import yaml
-from jsonargparse import ArgumentParser
-from lightning.pytorch import Trainer
+import numpy as np
 
-from layermix.commands.config_files import FORMAT_VERSION, expand
-from layermix.commands.options import new_parser, parse
 from layermix.core.errors import InputError
+from layermix.core.formats import FORMAT_VERSION
+from layermix.core.options import coerce
+from layermix.core.sentences import sentence_rows
 from layermix.datamodules.folds import CrossValidation
-from layermix.detection.calibration import Target
-from layermix.jobs.run import Job
 from layermix.llm.settings import LLMSettings
-from layermix.probes import Probe
-from layermix.reporting.dashboard import WandbSettings
-from layermix.sources.examples import DataSettings
+from layermix.reporting.settings import WandbSettings
+from layermix.sources.examples import Examples, load_examples, shared_groups
+from layermix.sources.frames import is_frame
+from layermix.sources.settings import DataSettings, as_settings
 
-DEFAULTS = "--config=configs/default.yaml"
-# What a run controls itself, or what would make it evaluate on only some of the rows.
-RESERVED = {
-    "barebones",
-    "default_root_dir",
-    "enable_checkpointing",
-    "fast_dev_run",
-    "limit_predict_batches",
-    "overfit_batches",
-    "use_distributed_sampler",
-}
+log = logging.getLogger(__name__)
 
 
-def parse_job(parser: ArgumentParser, args: list[str]) -> tuple[Job, Any]:
-    """The shared options, and all options with their classes instantiated."""
-    given, made = parse(parser, expand(args))
-    if not 0 <= made.seed < 2**32:
-        raise InputError(f"--seed must lie between 0 and {2**32 - 1}.")
+class Frame(Protocol):
+    """A pandas DataFrame or a `datasets.Dataset`."""
 
-    # Only the changed Trainer options are kept, so that a config outlives Lightning's defaults.
-    defaults = parser.get_defaults().trainer
-    changed = [key for key in vars(defaults) if given.trainer[key] != defaults[key]]
-    config = yaml.safe_load(parser.dump(given, skip_unset=False))
-    config["trainer"] = {key: config["trainer"][key] for key in changed}
-    job = Job(
-        command=parser.prog.split()[-1],
-        data=made.data,
-        others=[_data_settings(other) for other in made.others],
-        llm=made.llm,
-        cv=made.cv,
-        wandb=made.wandb,
-        trainer={key: made.trainer[key] for key in changed},
-        cache_dir=made.cache_dir,
-        output=Path(made.output) if made.output else None,
-        seed=made.seed,
-        config=config,
-    )
-    return job, made
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, key: Any, /) -> Any: ...
 
 
-def _data_settings(other: str | dict[str, Any]) -> DataSettings:
-    parser = new_parser("train", None)
-    parser.add_class_arguments(DataSettings, "others")
-    options = {"source": other} if isinstance(other, str) else other
-    return parse(parser, {"others": options})[1].others
+Options = Mapping[str, Any]
+Data = DataSettings | str | Path | Options | Frame
 
 
-def add_probe(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--probe", type=Probe, help="A name from configs/probe/, a YAML file or an import path."
-    )
-    parser.add_argument("--name", type=str | None, help="The probe's name in tables.")
-    parser.add_class_arguments(Target, "threshold")
+class JobOptions(TypedDict, total=False):
+    """The fields of `Job`, as a caller may give them."""
+
+    output: str | Path | None
+    cache_dir: str | Path | None
+    seed: int
+    others: Sequence[Data]
+    llm: LLMSettings | Options | str
+    cv: CrossValidation | Options
+    wandb: WandbSettings | Options
+    trainer: Options
 
 
-def probe_name(options: Any) -> str:
-    kind = type(options.probe).__name__
-    return kind if (options.name or kind).lower() == kind.lower() else options.name
+@dataclass(frozen=True)
+class Job:
+    """What `train`, `compare`, `study`, `adapt` and `extract` all take.
+
+    Args:
+        output: The run folder. Default: under runs/.
+        cache_dir: Default: $LAYERMIX_CACHE, else the user's cache folder.
+        seed: Seeds folds, weights and resampling.
+        others: More datasets, for DAFT and the transfer and scaling studies. Add one with --others+.
+        trainer: Arguments of Lightning's Trainer, such as --trainer.devices 4. See --trainer.help.
+    """
+
+    output: str | None = None
+    cache_dir: str | None = None
+    seed: int = 0
+    others: list[dict[str, Any] | str] = field(default_factory=list)
+    llm: LLMSettings = field(default_factory=LLMSettings)
+    cv: CrossValidation = field(default_factory=CrossValidation)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+    trainer: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**32):
+            raise InputError(f"--seed must be a whole number between 0 and {2**32 - 1}.")
+        if not isinstance(self.trainer, Mapping):
+            raise InputError(
+                "`trainer` takes a dict of the Trainer's arguments, as in {'devices': 2}."
+            )
+        if not isinstance(self.others, list | tuple):
+            raise InputError("`others` takes a list of datasets.")
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        kinds = {"llm": LLMSettings, "cv": CrossValidation, "wandb": WandbSettings}
+        made: dict[str, Any] = {
+            name: coerce(kind, options.get(name)) for name, kind in kinds.items()
+        }
+        made |= {name: str(options[name]) for name in ("output", "cache_dir") if options.get(name)}
+        return coerce(cls, {**options, **made})
+
+    def datasets(self, data: DataSettings) -> list[Examples]:
+        """The rows of `data`, and then of each of `others`. Every fault of theirs is raised here."""
+        own, *others = (labelled(settings) for settings in [data, *map(as_settings, self.others)])
+        for given, other in zip(self.others, others, strict=True):
+            # Other datasets become training rows, so they must not hold this one's test rows.
+            if shared := shared_groups(other, own).sum():
+                raise InputError(
+                    f"--others {as_settings(given).name} has {shared} rows whose question, context or "
+                    f"text is also in {data.name}, which would leak into training. Remove them from "
+                    "one of the two."
+                )
+        return [own, *others]
+
+    def config(self, data: DataSettings, **own: Any) -> dict[str, Any]:
+        """Every option as plain data, which repeats the run from any folder."""
+        return as_config(
+            data=data, **as_config(self) | {"others": list(map(as_settings, self.others))}, **own
+        )
 
 
-def job_parser(command: str, description: str | None) -> ArgumentParser:
-    parser = new_parser(command, description)
-    parser.add_argument("--config", action="config", help="A YAML file. Later ones win.")
-    parser.add_argument("--format_version", type=int, default=FORMAT_VERSION, help="Of the config.")
-    parser.add_argument("--output", type=str | None, help="The run folder. Default: under runs/.")
-    parser.add_argument(
-        "--cache_dir",
-        type=str | None,
-        help="Default: $LAYERMIX_CACHE, else the user's cache folder.",
-    )
-    parser.add_argument("--seed", type=int, default=0, help="Seeds folds, weights and resampling.")
-    parser.add_class_arguments(DataSettings, "data")
-    parser.add_argument(
-        "--others",
-        type=list[dict[str, Any] | str],
-        default=[],
-        help="More datasets, for DAFT and the transfer and scaling studies: sources, or mappings "
-        "of `data` options. Add one with --others+.",
-    )
-    parser.add_class_arguments(LLMSettings, "llm")
-    parser.add_class_arguments(CrossValidation, "cv")
-    parser.add_class_arguments(WandbSettings, "wandb")
-    parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=RESERVED)
-    parser.set_defaults({"trainer.devices": 1})
-    return parser
+def labelled(data: DataSettings) -> Examples:
+    """The labelled rows, cut into sentences if those are the unit."""
+    examples = load_examples(data)
+    if data.unit == "response":
+        return examples
+    if not examples.rows:
+        raise InputError("--data.unit sentence needs text, and the source holds activations.")
+    parts = [sentence_rows(row) for row in examples.rows]
+    rows = [row for own in parts for row in own]
+    examples = examples.take(np.repeat(np.arange(len(parts)), list(map(len, parts))))
+    marked = np.array([row.spans is not None for row in rows])
+    if not marked.all():
+        log.warning(
+            "%d sentences have no span labels, so each has its response's.", (~marked).sum()
+        )
+    labels = np.where(marked, [bool(row.spans) for row in rows], examples.labels)
+    return replace(examples, rows=rows, labels=labels)
+
+
+def as_config(*objects: Any, **options: Any) -> dict[str, Any]:
+    """The fields of settings `objects`, and `options`, in YAML's types."""
+    given = {f.name: getattr(one, f.name) for one in objects for f in fields(one)} | options
+    return {"format_version": FORMAT_VERSION} | {
+        name: _plain(value) for name, value in given.items()
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, DataSettings) and value.path and not Path(value.source).is_absolute():
+        value = replace(value, source=str(value.path.resolve()))
+    if is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value)}
+    if is_frame(value):
+        return f"<a {type(value).__name__} in memory>"
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    kind = type(value)
+    return str(value) if isinstance(value, Path) else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def words(value: Sequence[str] | str) -> list[str]:
+    """Names from a list, or from one text with commas."""
+    given = [value] if isinstance(value, str) else value
+    return [name.strip() for text in given for name in text.strip("[]").split(",") if name.strip()]

@@ -24,7 +24,7 @@ INCIDENTAL = ("format_version", "output", "cache_dir", "wandb", "name")
 log = logging.getLogger(__name__)
 
 
-def runs(folders: Sequence[str | Path], *, output: str | Path | None = None) -> Findings:
+def runs(folders: Sequence[str | Path], /, *, output: str | Path | None = None) -> Findings:
     """Put finished runs side by side, with the options in which they differ.
 
     Args:

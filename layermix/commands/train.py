@@ -1,32 +1,49 @@
-"""Cross-validate a probe, then fit it on all rows and save it as a detector."""
+"""The main job."""
 
-from layermix.commands.job import DEFAULTS, add_probe, job_parser, parse_job, probe_name
-from layermix.jobs.run import Run
-from layermix.jobs.train import train
-from layermix.reporting.findings import Findings
-from layermix.reporting.terminal import show_table
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Unpack
+
+from layermix.commands.job import Data, Job, JobOptions, Options, words
+from layermix.commands.outcome import Outcome
+from layermix.core.options import coerce
+from layermix.detection.target import Target
+from layermix.sources.settings import as_settings
+
+if TYPE_CHECKING:
+    from layermix.probes import Probe
 
 
-def main(args: list[str]) -> None:
-    add_probe(parser := job_parser("train", __doc__))
-    job, options = parse_job(parser, [DEFAULTS, *args])
-    run = Run(job)
-    show(run, train(run, options.probe, probe_name(options), options.threshold))
+def train(
+    data: Data = "facts",
+    *,
+    probe: "Probe | str | Options" = "layermix",
+    name: str | None = None,
+    threshold: Target | Options | None = None,
+    slices: Sequence[str] = (),
+    **options: Unpack[JobOptions],
+) -> Outcome | None:
+    """Cross-validate a probe, then fit it on all rows and save it as a detector.
 
+    Args:
+        data: A path, a DataFrame, a Dataset or `DataSettings`.
+        probe: A name from configs/probe/, a YAML file or an import path. --probe.ARG sets its
+            arguments, and --probe.help CLASS lists them.
+        name: The probe's name in tables.
+        threshold: What the threshold keeps to.
+        slices: Also give results by the values of these columns.
 
-def show(run: Run, findings: Findings | None) -> None:
-    if findings is None:
-        return
-    show_table(findings["results"])
-    layers, reached = findings["layers"], findings["threshold"].iloc[0]
-    chosen = layers["layer"][layers["chosen"] == 1]
-    print(findings.headline)
-    print(
-        "Layers in the detector: "
-        f"{'all' if len(chosen) == len(layers) else ', '.join(map(str, chosen))}"
+    Returns:
+        The run, with its `results` and `detector`. Of several processes, only the first gets it.
+    """
+    job, settings, target = Job.of(options), as_settings(data), coerce(Target, threshold)
+    datasets = job.datasets(settings)
+
+    from layermix.commands.detectors import make_detector
+    from layermix.commands.methods import make_probe, title_of
+
+    template = make_probe(probe)
+    title = title_of(probe, template, name)
+    config = job.config(
+        settings, probe=template.spec(), name=title, threshold=target, slices=words(slices)
     )
-    print(
-        f"Threshold {reached.threshold:.3f}: flags {reached.recall:.0%} of held-out hallucinations "
-        f"and {reached.false_positive_rate:.0%} of factual rows"
-    )
-    print(f"Saved to {run.folder}")
+    return make_detector("train", job, config, datasets, template, title, target)

@@ -1,15 +1,15 @@
 """A W&B sweep's grid, run here with no server."""
 
+import argparse
 import itertools
 import json
 import logging
-from collections.abc import Callable, Sequence
-from importlib import resources
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from layermix.cli import main
+from layermix.commands.config_files import read_yaml
 from layermix.commands.runs import RESULTS, runs
 from layermix.core.errors import InputError
 from layermix.core.files import atomically
@@ -24,7 +24,6 @@ def sweep(
     config: str | Path = "configs/sweep.yaml",
     options: Sequence[str] = (),
     *,
-    run: Callable[[list[str]], object],
     output: str | Path = "runs/sweep",
 ) -> Findings:
     """Run every point of a grid in turn, and put the runs side by side.
@@ -34,7 +33,6 @@ def sweep(
     Args:
         config: A W&B sweep file with `method: grid`, on disk or bundled.
         options: Flags for every run, such as `["--data.source", "answers.csv"]`.
-        run: Runs one command line, as `layermix.cli.main` does.
         output: The folder that gets a run folder for each point. It names their W&B group.
     """
     content, folder = _read(config), Path(output).expanduser()
@@ -54,20 +52,22 @@ def sweep(
     for point, place in zip(points, places, strict=True):
         if not (place / RESULTS).exists():
             log.info("Run %s of %d: %s", place.name, len(points), " ".join(point))
-            run([*shared, *point, f"--output={place}"])
+            main([*shared, *point, f"--output={place}"])
     return runs([folder])
 
 
+def from_arguments(args: list[str]) -> Findings:
+    parser = argparse.ArgumentParser("layermix sweep", description=__doc__, allow_abbrev=False)
+    parser.epilog = "The first word may name a sweep file. Other options go to every run."
+    parser.add_argument("--output", default="runs/sweep", help="Gets a run folder for each point.")
+    config = args.pop(0) if args and not args[0].startswith("-") else "configs/sweep.yaml"
+    own, options = parser.parse_known_args(args)
+    return sweep(config, options, output=own.output)
+
+
 def _read(config: str | Path) -> dict[str, Any]:
-    bundled = Path(str(resources.files("layermix.configs")), str(config).removeprefix("configs/"))
-    path = next((place for place in (Path(config).expanduser(), bundled) if place.is_file()), None)
-    if path is None:
-        raise InputError(f"{config} is neither a file nor a bundled config. Check the path.")
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise InputError(f"{config} is not valid YAML: {error}") from error
-    if not isinstance(content, dict) or content.get("method") != "grid":
+    content = read_yaml(config)
+    if content.get("method") != "grid":
         raise InputError(f"{config} must say `method: grid`. Other searches need `wandb agent`.")
     return content
 

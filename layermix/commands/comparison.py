@@ -1,0 +1,272 @@
+"""The work of `compare`: choosing the methods, and giving each its turn."""
+
+import dataclasses
+import json
+import logging
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from layermix.commands.job import Job
+from layermix.commands.judging import predictions_table
+from layermix.commands.methods import bundled_probe, make_probe, probe_names
+from layermix.commands.outcome import Outcome
+from layermix.commands.run import Prepared, folds_of
+from layermix.core.errors import InputError, NotApplicable
+from layermix.core.processes import Processes
+from layermix.detection.calibration import cross_calibrate
+from layermix.detection.target import Target
+from layermix.fitting.evaluation import Evaluation, baseline_scores
+from layermix.fitting.fitter import Fitter, code_of
+from layermix.fitting.preparation import TextReader
+from layermix.llm.training_free import TRAINING_FREE, Desk, OfPass, TrainingFree
+from layermix.probes import L2LR, Probe
+from layermix.probes.configured import instantiate
+from layermix.reporting.comparison import RESAMPLES, comparison
+from layermix.reporting.dashboard import log_folds
+from layermix.reporting.slices import check_slices, slices
+from layermix.reporting.tables import CONTROLS
+from layermix.reporting.terminal import as_text
+from layermix.sources.examples import Examples
+
+Method = Probe | TrainingFree | None
+"""None is one of `SPECIAL`."""
+SPECIAL = ("oracle_layer", "procrustes")
+
+log = logging.getLogger(__name__)
+
+
+def choose_methods(
+    methods: Sequence[str],
+    skip: Sequence[str],
+    method_args: Mapping[str, Mapping[str, Any]],
+    matched_C: float | None,
+    reference: str,
+    own: Probe,
+    title: str,
+) -> tuple[dict[str, Method], str]:
+    """The methods by name, and the name of the reference."""
+    known, title = [*probe_names(), *SPECIAL, *TRAINING_FREE], title.lower()
+    is_own = (
+        reference.lower() in ("probe", title) and own.spec() != bundled_probe("layermix").spec()
+    )
+    reference = "layermix" if reference == "probe" and not is_own else reference
+    for name in [*methods, *skip, *method_args, *([] if is_own else [reference])]:
+        if name not in (*known, *CONTROLS, "all") and "." not in name:
+            raise InputError(f"There is no method named {name!r}. Choose from {', '.join(known)}.")
+    listed = [
+        one for name in methods for one in (known if name == "all" else [name]) if one not in skip
+    ]
+    names = [name for name in [*([] if is_own else [reference]), *listed] if name not in CONTROLS]
+    chosen = {name: _method(name, method_args.get(name, {}), matched_C) for name in names}
+    if unused := [name for name in method_args if not chosen.get(name)]:
+        raise InputError(f"--method_args names {unused[0]}, which takes none in this comparison.")
+    probes = {"layermix": bundled_probe("layermix")} | {
+        n: m for n, m in chosen.items() if isinstance(m, Probe)
+    }
+    if (
+        name := next((n for n, probe in probes.items() if probe.spec() == own.spec()), None)
+    ) is None:
+        name = f"your_{title}" if title in (*chosen, *CONTROLS, *SPECIAL, *TRAINING_FREE) else title
+        chosen[name] = own
+    return chosen, name if is_own else reference
+
+
+def _method(name: str, arguments: Mapping[str, Any], matched_C: float | None) -> Method:
+    try:
+        if name in SPECIAL or name in TRAINING_FREE:
+            return (
+                None if name in SPECIAL else dataclasses.replace(TRAINING_FREE[name], **arguments)
+            )  # type: ignore[type-var]
+        spec = make_probe(name).spec()
+        if matched_C is not None:
+            spec = json.loads(
+                json.dumps(spec), object_hook=lambda d: d | {"C": matched_C} if "C" in d else d
+            )
+        return instantiate(spec | {"init_args": spec["init_args"] | dict(arguments)})
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"--method_args does not suit {name}: {error}") from error
+
+
+@dataclass
+class Turns:
+    """Each method's (row,) scores and time, or why it has none."""
+
+    processes: Processes
+    scores: dict[str, np.ndarray] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def attempt(self, *names: str) -> Iterator[None]:
+        """One method's fault must not cost the others their results."""
+        try:
+            yield
+        except NotApplicable as reason:
+            self.skipped |= dict.fromkeys(names, str(reason))
+        except OSError:  # a full disk is no method's fault
+            raise
+        except Exception as error:
+            log.error(
+                "%s failed:\n%s",
+                ", ".join(names),
+                "".join(traceback.format_exception(error, limit=-3)),
+            )
+            if not self.processes.in_step(error):  # the others are waiting in the middle of it
+                raise SystemExit(1) from error
+            self.failed |= dict.fromkeys(names, f"{type(error).__name__}: {error}")
+
+    def take(
+        self,
+        fitter: Fitter,
+        names: list[str],
+        key: object,
+        compute: Callable[[], Sequence[np.ndarray]],
+    ) -> None:
+        """Score the methods of `names`, unless an earlier try of this run did."""
+
+        def timed() -> dict[str, Any]:
+            log.info("Evaluating %s", ", ".join(names))
+            start, scores = time.perf_counter(), compute()
+            return {
+                "scores": [own.tolist() for own in scores],
+                "seconds": time.perf_counter() - start,
+            }
+
+        with self.attempt(*names):
+            stored = fitter.recall((names, key), timed)
+            self.scores |= dict(zip(names, map(np.array, stored["scores"]), strict=True))
+            self.seconds |= dict.fromkeys(names, stored["seconds"])
+
+
+def run_comparison(
+    job: Job,
+    config: dict[str, Any],
+    datasets: Sequence[Examples],
+    methods: Mapping[str, Method],
+    reference: str,
+    target: Target,
+) -> Outcome | None:
+    """If a method fails the run stays unfinished, so that the same command retries it alone."""
+    examples, probes = datasets[0], {n: m for n, m in methods.items() if isinstance(m, Probe)}
+    folds, *_ = (folds_of(own, job) for own in datasets)
+    columns = check_slices(examples.extras, config["slices"])
+    prepared = Prepared.of(job, datasets, [probe.pooling for probe in probes.values()])
+    turns, main, extra_sites = Turns(prepared.processes), prepared.parts[0], []
+    for name, probe in probes.items():
+        with turns.attempt(name):
+            extra_sites += prepared.check(probe)
+    if "procrustes" in methods:
+        turns.skipped["procrustes"] = (
+            "It aligns a source with a target: see `layermix study transfer`."
+        )
+    free = {name: method for name, method in methods.items() if name in TRAINING_FREE}
+    if main.reader is None:
+        turns.skipped |= dict.fromkeys(free, "It needs the text and the language model.")
+    if reason := turns.skipped.get(reference) or turns.failed.get(reference):
+        raise InputError(f"The reference, {reference}, does not apply. {reason}")
+
+    with prepared.opened("compare", "compare", config) as (run, fitter):
+        with run.timed("extraction"):
+            evaluation = Evaluation(prepared.data(extra_sites), fitter, folds)
+        with run.timed("layer_scoring"):
+            plain = (
+                L2LR(pooling=main.sites[0].pooling)
+                if reference not in probes
+                else probes[reference]
+            )
+            curve = evaluation.curve(plain.candidates(main.sites), plain.ranking_C)
+        if "oracle_layer" in methods:
+            turns.scores["oracle_layer"] = baseline_scores(curve)["oracle_layer"]
+        for name, probe in probes.items():
+            if name not in turns.skipped | turns.failed:
+                turns.take(
+                    fitter, [name], code_of(probe), partial(_held_out, evaluation, probe, name)
+                )
+        if main.reader:
+            _training_free(turns, fitter, main.reader, examples, free)
+        if not prepared.processes.is_first:
+            return None
+
+        turns.scores |= evaluation.text_controls(examples.rows)
+        tested = np.flatnonzero(folds.outer.folds >= 0)
+        shown, numbers = examples.take(tested), folds.outer.folds[tested]
+        scores = {name: values[tested] for name, values in turns.scores.items()}
+        with run.timed("bootstrap"):
+            measured = evaluation.measure(turns.scores or {"": examples.labels * 0.0}, RESAMPLES)
+            shuffled = evaluation.shuffled_control(curve.best(1)[0], plain.ranking_C)
+        notes = {name: f"Not applicable. {why}" for name, why in turns.skipped.items()}
+        notes |= {name: f"Failed. {why}" for name, why in turns.failed.items()}
+        findings = comparison(
+            measured, shown, scores, reference, shuffled, turns.seconds, notes, free
+        )
+        if columns and reference in scores:
+            cells = {key: [values[row] for row in tested] for key, values in columns.items()}
+            own, flagged = scores[reference], np.zeros(len(tested), bool)
+            if numbers.max():
+                flagged = cross_calibrate(own, shown.labels, numbers, target)[1]
+            table = slices(
+                cells,
+                shown.labels,
+                numbers,
+                {"probe": own} | {k: v for k, v in scores.items() if k != reference},
+                flagged,
+            )
+            findings.tables.insert(
+                1,
+                table
+                if numbers.max()
+                else dataclasses.replace(table, frame=table.frame.drop(columns="f1")),
+            )
+        frame = run.write_predictions(
+            predictions_table(shown, numbers, {k: v.tolist() for k, v in scores.items()})
+        )
+        run.publish([findings], main.origin)
+        if run.logger:
+            log_folds(run.logger, scores, shown.labels, numbers)
+        table = findings["methods"]
+        areas = table.dropna(subset="auroc").set_index("method")["auroc"].to_dict()
+        results = {
+            "auroc": areas.get(reference),
+            "reference": reference,
+            "methods": areas,
+            "not_applicable": turns.skipped,
+        }
+        if not turns.failed:
+            results = run.finish(results, examples, main.origin)
+    hidden = ["difference_low", "difference_high", "p_value", "kind", "note"]
+    lines = [as_text(table.dropna(subset="auroc").drop(columns=hidden)), ""]
+    lines += [*(f"{name}: {note}" for name, note in notes.items()), findings.headline]
+    return Outcome(run.path, results, [findings], "\n".join(lines), frame, failed=turns.failed)
+
+
+def _held_out(evaluation: Evaluation, probe: Probe, name: str) -> list[np.ndarray]:
+    return [evaluation.cross_validate(probe, name).logits]
+
+
+def _training_free(
+    turns: Turns, fitter: Fitter, reader: TextReader, examples: Examples, methods: Mapping[str, Any]
+) -> None:
+    desk = Desk(
+        reader.model, examples.rows, reader.tokens, examples.extras, reader.root, turns.processes
+    )
+    shared = {name: method for name, method in methods.items() if isinstance(method, OfPass)}
+    if len(shared) > 1:
+        together = Turns(turns.processes)
+        together.take(
+            fitter, list(shared), None, partial(desk.passed, reader.tokens, list(shared.values()))
+        )
+        turns.scores |= together.scores
+        turns.seconds |= together.seconds
+    # If the shared pass did not succeed, each of its methods gets a try of its own.
+    for name, method in methods.items():
+        if name not in turns.scores:
+            turns.take(fitter, [name], None, partial(desk.scores, method))
+    reader.model.unload()
