@@ -83,13 +83,12 @@ def trainer_options(
     parser = ArgumentParser(prog="layermix", exit_on_error=False)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=RESERVED)
     parser.set_defaults({"trainer.devices": 1})
-    given, made = _parse(parser, {"trainer": dict(options)}, flags)
+    defaults = parser.get_defaults().trainer.as_dict()
+    given, made = _parse(parser, {"trainer": Namespace(defaults | dict(options))}, flags)
     # Only what differs is kept, so that a config outlives Lightning's defaults.
-    defaults = parser.get_defaults().trainer
-    changed = [key for key in defaults.as_dict() if given.trainer[key] != defaults[key]]
-    return {key: given.as_dict()["trainer"][key] for key in changed}, {
-        key: made.trainer[key] for key in changed
-    }
+    plain = given.trainer.as_dict()
+    changed = [key for key, value in defaults.items() if plain[key] != value]
+    return {key: plain[key] for key in changed}, {key: made.trainer[key] for key in changed}
 
 
 def _parse(parser: ArgumentParser, config: dict[str, Any], flags: Sequence[str]) -> tuple[Any, Any]:
