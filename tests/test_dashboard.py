@@ -14,6 +14,7 @@ from pandas import DataFrame
 from sklearn.metrics import roc_auc_score
 from wandb.proto.wandb_internal_pb2 import Record
 
+from layermix import Detector
 from layermix.core.rows import Row, Span
 from layermix.reporting import dashboard
 from layermix.reporting.detector import marked_answers
@@ -95,14 +96,13 @@ def test_every_panel_has_its_data_and_none_has_the_users_text(text_run):
     )
     roc, pr = run.table("curves/roc_table"), run.table("curves/pr_table")
     assert (roc["recall"][0], roc["recall"][-1], max(pr["precision"])) == (0, 1, 1)
-    scores = tiny.scores("run")
+    scores = np.array([float(row["probability"]) for row in tiny.read_csv("run/predictions.csv")])
     assert run.table("scores/hallucinated_table")["score"] == pytest.approx(np.sort(scores[1::2]))
     assert run.table("tables/results")["auroc"][0] == run.summary["auroc"] == results["auroc"]
     assert run.table("tables/worst_errors")["row"][0] in 2 * np.argsort(-scores[::2])[:10]
     (artifact,) = (r.artifact for r in run.records if r.artifact.type == "model")
-    assert {entry.path for entry in artifact.manifest.contents} == {
-        path.name for path in Path("run/detector").iterdir()
-    }
+    saved = {path.name for path in Path("run/detector").iterdir()}
+    assert {entry.path for entry in artifact.manifest.contents} == saved - {"model_folder.txt"}
     assert not run.holds("private words")
 
     other = text_run("other", "--wandb.log_text", "true")
@@ -151,6 +151,7 @@ def test_a_moved_run_folder_is_whole_and_names_no_local_path(text_run, llama, tm
     for folder in (tmp_path, Path(llama).parent, tiny.ROOT):
         assert str(folder).encode() not in content
     assert run.config["data"]["source"] == "rows.json"
+    assert Detector.load(run.files / "detector").origin.model == Path(llama).name
 
 
 def test_a_resumed_folder_continues_its_run_and_another_folder_does_not():

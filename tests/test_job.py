@@ -21,6 +21,7 @@ from layermix.datamodules.folds import CrossValidation
 from layermix.fitting.evaluation import Evaluation, Folds
 from layermix.fitting.fitter import Fitter
 from layermix.probes import CohensD, LayerMix, LayerMixPlus, TopK
+from layermix.probes.layer_scores import Partition
 from tests import tiny
 
 FEW = ("--cv.folds", 2, "--cv.inner_folds", 2)
@@ -88,8 +89,8 @@ def test_a_test_folds_labels_do_not_reach_its_scores(probe, tmp_path):
     found = []
     for name, targets in [("true", labels), ("flipped", np.where(outer == 0, 1 - labels, labels))]:
         data = ActivationDataModule(hidden, targets, groups)
-        fitter = Fitter({"accelerator": "cpu"}, Processes(), 0, tmp_path / name)
-        folds = Folds.around(outer, targets, groups, cv, 0)
+        fitter = Fitter({"accelerator": "cpu"}, Processes(), tmp_path / name)
+        folds = Folds.around(Partition(outer, np.ones(400, bool)), targets, groups, cv, 0)
         found.append(Evaluation(data, fitter, folds).cross_validate(probe).logits)
     change = np.abs(found[0] - found[1])
     assert change[outer == 0].max() < 1e-4 < 1e-2 < change[outer != 0].max()
@@ -140,7 +141,7 @@ def test_an_interrupted_run_resumes_from_its_folds_and_last_epoch(cli, planted, 
 
 def test_an_unfinished_run_of_other_data_is_not_resumed(cli, planted):
     options = *planted, *FEW, "--trainer.callbacks", f"{__name__}.Interrupt", "--output", "run"
-    Interrupt.epochs, Interrupt.at = 0, 7
+    Interrupt.epochs, Interrupt.at = 0, 2
     cli(*options, status=1)
     tiny.save_planted(seed=1)
     assert "run-2" in cli(*options)

@@ -15,8 +15,8 @@ from pandas import DataFrame, read_csv
 from sklearn import metrics
 
 from layermix import InputError
+from layermix.cli.sweep import sweep
 from layermix.commands.runs import runs
-from layermix.commands.sweep import sweep
 from layermix.core.rows import Row, Span
 from layermix.reporting.detector import curves, marked_answers, thresholds
 from layermix.reporting.figures import STYLE, draw
@@ -285,7 +285,7 @@ def test_the_worst_errors_show_the_context_as_private_text():
 
 
 def test_reviews_settings_and_runs_import_nothing_heavy():
-    modules = "reporting.review reporting.settings reporting.terminal commands.sweep"
+    modules = "reporting.review reporting.settings reporting.terminal cli.sweep"
     script = "".join(f"import layermix.{name}; " for name in modules.split())
     heavy = "{'torch', 'lightning', 'matplotlib', 'wandb', 'sklearn'}"
     assert (
@@ -344,7 +344,7 @@ def test_runs_refuses_what_it_cannot_read_or_write(folder, output, message):
     assert Path("mine.md").read_text() == "mine"
 
 
-def test_a_sweep_runs_each_point_once_even_if_it_is_stopped():
+def test_a_sweep_runs_each_point_once_even_if_it_is_stopped(monkeypatch):
     seen = []
 
     def run(args):
@@ -354,16 +354,17 @@ def test_a_sweep_runs_each_point_once_even_if_it_is_stopped():
             raise KeyboardInterrupt
         finished(flags["output"], flags, auroc=0.5)
 
+    monkeypatch.setattr("layermix.cli.sweep.main", run)
     with pytest.raises(KeyboardInterrupt):
-        sweep(options=["--seed=1"], run=run)
-    frame = sweep(options=["--seed=1"], run=run)["runs"]
+        sweep(options=["--seed=1"])
+    frame = sweep(options=["--seed=1"])["runs"]
     assert len(seen) == 33 and seen[4] == seen[5]
     assert len(frame.filter(like="--probe").drop_duplicates()) == 32
     assert all(flags["wandb.group"] == "sweep" and "wandb.mode" not in flags for flags in seen)
     with pytest.raises(InputError, match="holds something else"):
-        sweep(options=["--seed=2"], run=run)
+        sweep(options=["--seed=2"])
     with pytest.raises(InputError, match=r"sets --probe\.selector\.k"):
-        sweep(options=["--probe.selector.k", "2"], run=run, output="other")
+        sweep(options=["--probe.selector.k", "2"], output="other")
 
 
 @pytest.mark.parametrize(
@@ -377,13 +378,14 @@ def test_a_sweep_runs_each_point_once_even_if_it_is_stopped():
 def test_a_sweep_that_is_no_grid_is_refused(content, message):
     Path("sweep.yaml").write_text(content)
     with pytest.raises(InputError, match=message):
-        sweep("sweep.yaml", run=pytest.fail)
+        sweep("sweep.yaml")
 
 
 def test_a_sweep_trains_through_the_command_line(cli):
     Path("grid.yaml").write_text("{method: grid, parameters: {probe.selector.k: {values: [1, 2]}}}")
     options = ["--data.source", tiny.save_planted(), "--cv.folds=2", "--cv.inner_folds=2"]
-    frame = sweep("grid.yaml", options, run=lambda args: cli(*args), output="grid")["runs"]
+    assert "2 finished runs" in cli("sweep", "grid.yaml", *options, "--output=grid")
+    frame = runs(["grid"])["runs"]
     assert frame["--probe.selector.k"].tolist() == ["1", "2"]
     assert [len(tiny.results(f"grid/{k}")["layers"]) for k in (1, 2)] == [1, 2]
     assert frame["auroc"].tolist() == [tiny.results(f"grid/{k}")["auroc"] for k in (1, 2)]

@@ -69,7 +69,8 @@ def _run(command: str, args: list[str]) -> None:
         print(describe(command, function, options))
         return
     given = arguments(command, options, args)
-    result = function(*(given.pop(o.name, o.default) for o in options if o.word), **given)
+    words = [given.pop(option.name, option.default) for option in options if option.word]
+    result = function(*words, **given)
     if result is not None:  # only the first process has one
         print(result)
     if getattr(result, "failed", None):

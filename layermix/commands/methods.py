@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import Trainer
 
 from layermix.commands.config_files import BUNDLED, YAML, read_yaml
@@ -84,7 +84,7 @@ def trainer_options(
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=RESERVED)
     parser.set_defaults({"trainer.devices": 1})
     defaults = parser.get_defaults().trainer.as_dict()
-    given, made = _parse(parser, {"trainer": Namespace(defaults | dict(options))}, flags)
+    given, made = _parse(parser, {"trainer": dict(options)}, flags)
     # Only what differs is kept, so that a config outlives Lightning's defaults.
     plain = given.trainer.as_dict()
     changed = [key for key, value in defaults.items() if plain[key] != value]
@@ -93,7 +93,7 @@ def trainer_options(
 
 def _parse(parser: ArgumentParser, config: dict[str, Any], flags: Sequence[str]) -> tuple[Any, Any]:
     try:
-        given = parser.parse_args(list(flags), namespace=Namespace(config))
+        given = parser.parse_args(list(flags), namespace=parser.parse_object(config))
         return given, parser.instantiate(given)
     except (ArgumentError, ValueError, TypeError, yaml.YAMLError) as error:
         ours = next((cause for cause in causes(error) if isinstance(cause, InputError)), None)

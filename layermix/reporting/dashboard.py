@@ -18,6 +18,7 @@ from pandas import DataFrame
 
 from layermix.core.errors import InputError
 from layermix.core.files import atomically
+from layermix.detection.stored import LOCATION
 from layermix.numerics.metrics import auroc
 from layermix.reporting.detector import curves
 from layermix.reporting.findings import PRIVATE, Findings
@@ -106,7 +107,7 @@ def log_folds(
     run.define_metric("fold", hidden=True, summary="none")
     run.define_metric("auroc_by_fold/*", step_metric="fold", summary="none")
     stacked = torch.tensor(np.stack(list(scores.values())))
-    for fold in np.unique(folds).tolist():
+    for fold in np.unique(folds[folds >= 0]).tolist():
         areas = auroc(stacked[:, folds == fold], torch.tensor(labels[folds == fold])).tolist()
         run.log(
             {"fold": fold} | {f"auroc_by_fold/{k}": a for k, a in zip(scores, areas, strict=True)}
@@ -159,11 +160,9 @@ def _log_artifact(run: Any, detector: Path) -> None:
     import wandb
 
     artifact = wandb.Artifact("detector", type="model")
-    copy = shutil.copytree(detector, Path(run.dir, "detector"), dirs_exist_ok=True)
+    local = shutil.ignore_patterns(LOCATION)
+    copy = shutil.copytree(detector, Path(run.dir, "detector"), ignore=local, dirs_exist_ok=True)
     for file in sorted(copy.iterdir()):
-        if file.suffix == ".json":  # it says where a local model lies
-            content = _without_folders(json.loads(file.read_bytes()), in_sentences=False)
-            file.write_text(json.dumps(content, indent=2) + "\n")
         entry = artifact.add_file(str(file), skip_cache=True, policy="immutable")
         entry.local_path = os.path.relpath(file, run.settings.root_dir if run.offline else None)
         # An upload from another folder skips the artifact, but finds the run's own files.
@@ -196,19 +195,19 @@ def _environment(**variables: str) -> Iterator[None]:
                     os.environ[name] = value
 
 
-def _without_folders(value: Any, in_sentences: bool = True) -> Any:
+def _without_folders(value: Any) -> Any:
     """`value` with each absolute path cut to its last name."""
     if isinstance(value, dict):
-        return {key: _without_folders(item, in_sentences) for key, item in value.items()}
+        return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_folders(item, in_sentences) for item in value]
+        return [_without_folders(item) for item in value]
     if not isinstance(value, str | Path):
         return value
     path = Path(value)
     # A template may start with a slash too, as in "/no_think {prompt}".
     if path.is_absolute() and (len(path.parts) > 2 or os.access(path, os.F_OK)):
         return path.name
-    return _FOLDERS.sub("", str(value)) if in_sentences else value
+    return _FOLDERS.sub("", str(value))
 
 
 def _thin(values: np.ndarray) -> list[float]:

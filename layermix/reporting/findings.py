@@ -85,6 +85,12 @@ class Findings:
     def __getitem__(self, name: str) -> DataFrame:
         return {table.name: table.frame for table in self.tables}[name]
 
+    def __str__(self) -> str:
+        from layermix.reporting.terminal import as_text
+
+        tables = (as_text(table.frame) for table in self.tables if table.shown)
+        return "\n\n".join([*tables, self.headline])
+
     def _repr_html_(self) -> str:
         top = f"<h3>{escape(self.title)}</h3><p>{escape(self.headline)}</p>"
         tables = "".join(table._repr_html_() for table in self.tables if table.shown)

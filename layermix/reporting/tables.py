@@ -56,7 +56,7 @@ def worst_errors(examples: Examples, scores: np.ndarray, name: str, count: int =
     is_factual = examples.labels[order] == 0
     rows = np.concatenate([order[is_factual][::-1][:count], order[~is_factual][:count]])
     labels = np.where(examples.labels[rows], "hallucinated", "factual")
-    frame = DataFrame({"row": rows, "label": labels, "score": scores[rows]})
+    frame = DataFrame({"row": examples.numbers[rows], "label": labels, "score": scores[rows]})
     if examples.responses:
         frame["prompt"] = [_ending(examples.rows[row].question) for row in rows]
         if any(row.context for row in examples.rows):

@@ -26,10 +26,6 @@ def as_text(frame: DataFrame) -> str:
     return "\n".join(line.rstrip() for line in written.getvalue().splitlines())
 
 
-def show_table(frame: DataFrame) -> None:
-    print(as_text(frame))
-
-
 def _inert(text: str) -> Text:
     """A terminal would obey control characters."""
     return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text))
