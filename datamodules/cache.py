@@ -7,6 +7,7 @@ appear by rename, so ranks and runs write side by side and a killed run leaves o
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -34,8 +35,12 @@ log = logging.getLogger(__name__)
 
 def shelf_of(site: Site) -> str:
     """The subfolder for a site. All sites of a shard have one width, and the same units."""
-    parts = [part for part in site[1:] if part == "tokens" or part == site.signal != "output"]
-    return "-".join([*parts, *([str(site.layer)] if site.signal == "evidence" else [])])
+    parts = ["tokens"] if site.pooling == "tokens" else []
+    if site.signal != "output":
+        parts.append(site.signal)
+    if site.signal == "evidence":  # its width grows with its layer
+        parts.append(str(site.layer))
+    return "-".join(parts)
 
 
 class ActivationCache:
@@ -54,7 +59,9 @@ class ActivationCache:
     def missing(
         self, keys: Sequence[bytes], sites: Sequence[Site], verify: bool = False
     ) -> np.ndarray:
-        """(row,) True where no shard, or with `verify` no sound one, holds the row at all `sites`."""
+        """(row,) True where no shard, or with `verify` no sound one, has the row at all `sites`."""
+        with suppress(OSError):  # a read-only cache is its owner's to tidy
+            remove_abandoned(self._manifest.parent, ABANDONED_SECONDS)
         blocks, places = self._locate(keys, sites)
         if verify and not all(b.verify(site) for b in blocks if b.verify for site in sites):
             return self.missing(keys, sites, verify)
@@ -83,7 +90,6 @@ class ActivationCache:
         counts: Sequence[int] = (),
     ) -> None:
         """Store (site, unit, width) `hidden` as one shard. Rows have one unit, or `counts`."""
-        remove_abandoned(self.folder, ABANDONED_SECONDS)
         if not self._manifest.exists() or _about(self._manifest)["format_version"] < FORMAT_VERSION:
             about = {"model": self.origin.model, "dtype": self.origin.dtype}
             with atomically(self._manifest) as temporary:
@@ -114,8 +120,7 @@ class ActivationCache:
         blocks: list[Block] = []
         found: dict[bytes, tuple[int, ...]] = {}
         wanted = set(keys)
-        # Oldest first: when two runs stored a row, every later run reads the same copy.
-        for path in sorted(self.folder.glob("*.safetensors"), key=lambda p: (p.stat().st_mtime, p)):
+        for path in _oldest_first(self.folder):
             if not wanted:
                 break
             try:
@@ -123,11 +128,22 @@ class ActivationCache:
             except _Damaged:
                 _discard(path)
                 continue
+            except FileNotFoundError:  # another run has just found it damaged
+                continue
             if set(sites) <= set(shard.sites) and (places := shard.places(wanted)):
                 found |= {key: (len(blocks), *place) for key, place in places.items()}
                 wanted -= places.keys()
                 blocks.append(Block(shard.sites, shard.hidden, shard.verify))
         return blocks, np.array([found.get(key, (-1, -1, -1)) for key in keys])
+
+
+def _oldest_first(folder: Path) -> list[Path]:
+    """So that when two runs have stored a row, every later run reads the same copy."""
+    written = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with suppress(FileNotFoundError):
+            written[path] = path.stat().st_mtime
+    return sorted(written, key=written.__getitem__)
 
 
 class _Damaged(Exception):
@@ -139,12 +155,11 @@ class _Shard:
         self.path, self._sound = path, dict[Site, bool]()
         try:
             with safe_open(path, framework="pt") as file:
-                metadata, self.index = file.metadata(), {n: file.get_tensor(n) for n in file.keys()}  # noqa: SIM118
+                metadata, names = file.metadata() or {}, file.keys()
+                self.index = {name: file.get_tensor(name) for name in names}
             self.sites = [Site(*site) for site in json.loads(metadata["sites"])]
-            self.checksums, self.hidden = (
-                json.loads(metadata["checksums"]),
-                self.index.pop("hidden"),
-            )
+            self.checksums = json.loads(metadata["checksums"])
+            self.hidden = self.index.pop("hidden")
             self.keys = self.index["keys"].numpy()
         except (SafetensorError, json.JSONDecodeError, KeyError) as error:
             raise _Damaged from error

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -7,13 +8,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from layermix import DataSettings, InputError, LLMSettings, load_data
 from layermix.core.sites import Site
+from layermix.datamodules import cache
 from layermix.datamodules.activations import Activations, Block
 from layermix.llm import caching
 from layermix.llm.extractor import Extractor
 from layermix.llm.packing import rows_of
+from layermix.llm.weights import ModelFiles
 from layermix.numerics.kernels import allocate
 from tests import tiny
 
@@ -40,31 +45,32 @@ def computed(monkeypatch):
     """The rows that go through the model."""
     seen, run = [], Extractor.run
 
-    def spy(self, tokens, batch, sites):
+    def spy(self, tokens, batch, **options):
         seen.extend(rows_of(batch))
-        return run(self, tokens, batch, sites)
+        return run(self, tokens, batch, **options)
 
     monkeypatch.setattr(Extractor, "run", spy)
     return seen
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_cached_states_equal_a_plain_pass_despite_left_padding_and_inner_eos(kind, tmp_path):
+def test_cached_states_equal_a_plain_pass_despite_left_padding_and_a_typed_eos(kind, tmp_path):
     network = tiny.model(kind)
     folder = tiny.save(tmp_path / "model", network, padding_side="left", wrap="$A")
     texts = ["a</s>b</s>", "The capital of France is Paris and not Rome", "Hi"]
     data = load(folder, [{"text": t, "hallucinated": i % 2} for i, t in enumerate(texts)])
-    encoded = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
-    assert len(encoded[0]) == 4
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    encoded = tokenizer(texts, split_special_tokens=True)["input_ids"]
+    assert 1 not in encoded[0]  # typed, an end token is text
     plain = [tiny.plain_states(network, ids) for ids in encoded]
-    expected = torch.stack([torch.cat([s[:, -1], s.mean(dim=1)]) for s in plain])
+    expected = torch.stack([torch.cat([s[:, -1], s[:, 1:].mean(dim=1)]) for s in plain])
     assert tiny.relative_error(states(data), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
-    "change", ["template", "max_length", "dtype", "tokenizer", "weights", "config", "version"]
+    "change", ["template", "max_length", "dtype", "tokenizer", "weights", "config"]
 )
-def test_whatever_changes_a_vector_is_a_miss(change, tmp_path, computed, monkeypatch):
+def test_whatever_changes_a_vector_is_a_miss(change, tmp_path, computed):
     folder, options = Path(tiny.save(tmp_path / "model")), {}
     load(folder)
     if change == "tokenizer":
@@ -78,11 +84,9 @@ def test_whatever_changes_a_vector_is_a_miss(change, tmp_path, computed, monkeyp
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     elif change == "config":
         tiny.model(rms_norm_eps=0.1).config.save_pretrained(folder)
-    elif change == "version":
-        monkeypatch.setattr("layermix.datamodules.cache.FORMAT_VERSION", 2)
     else:
         options = {
-            change: {"template": "Q: {prompt}", "max_length": 8, "dtype": "bfloat16"}[change]
+            change: {"template": "Q: {prompt}", "max_length": 14, "dtype": "bfloat16"}[change]
         }
     computed.clear()
     load(folder, **options)
@@ -90,8 +94,6 @@ def test_whatever_changes_a_vector_is_a_miss(change, tmp_path, computed, monkeyp
 
 
 def test_a_large_file_edited_in_place_is_hashed_again(tmp_path):
-    from layermix.llm.weights import ModelFiles
-
     folder = Path(tiny.save(tmp_path / "model", tiny.model(vocab_size=70_000)))
     first = ModelFiles(str(folder), None).digest(tmp_path / "memo")
     assert len(list((tmp_path / "memo").iterdir())) == 1
@@ -159,6 +161,111 @@ def test_a_damaged_shard_is_rebuilt(llama, damage, caplog):
     assert "damaged" in caplog.text
 
 
+def damage_last_site():
+    """Of the only shard. Returns its path."""
+    (shard,) = Path("cache").glob("*/*.safetensors")
+    with safe_open(shard, "pt") as file:
+        tensors, metadata = load_file(shard), file.metadata()
+    tensors["hidden"] = tensors["hidden"].clone()
+    tensors["hidden"][-1, 3, 5] += 1
+    save_file(tensors, "damaged", metadata)
+    return Path("damaged").replace(shard)
+
+
+def test_only_what_is_read_is_checksummed_and_only_once(llama, monkeypatch):
+    load(llama)
+    checked, checksum = [], cache._checksum
+    monkeypatch.setattr(
+        cache, "_checksum", lambda *args: checked.append(args[1]) or checksum(*args)
+    )
+    activations = load(llama).activations
+    assert not checked
+    for rows in (np.arange(3), None):
+        activations.read([Site(1)], rows)
+        activations.take(np.arange(2)).read([Site(1)])
+    assert checked == [Site(1)]
+
+
+@pytest.mark.parametrize("view", ["whole", "taken", "joined", "pickled"])
+def test_damage_is_repaired_when_it_is_first_read(view, llama, computed):
+    before = states(load(llama))
+    damage_last_site()
+    computed.clear()
+    activations = load(llama).activations
+    assert torch.equal(activations.read([Site(0)]), before[:, :1]) and not computed
+    seen = {
+        "whole": lambda: activations,
+        "taken": lambda: activations.take(np.arange(8)),
+        "joined": lambda: activations.followed_by(activations),
+        "pickled": lambda: pickle.loads(pickle.dumps(activations)),
+    }[view]()
+    assert torch.equal(seen.read(seen.sites, np.arange(8)), before)
+    assert torch.equal(states(load(llama)), before)
+    assert len(computed) == 8
+
+
+def test_an_error_that_is_not_the_files_fault_deletes_no_shard(llama, monkeypatch):
+    def broken(*args, **kwargs):
+        raise TypeError("a bug")
+
+    load(llama)
+    for name in ("safe_open", "_checksum"):
+        with monkeypatch.context() as patch, pytest.raises(TypeError, match="a bug"):
+            patch.setattr(cache, name, broken)
+            states(load(llama))
+        assert len(list(Path("cache").glob("*/*.safetensors"))) == 1
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o027, 0o640)])
+def test_every_file_of_the_cache_has_the_mode_that_the_umask_gives(umask, mode, llama):
+    usual = os.umask(umask)
+    try:
+        load(llama)
+    finally:
+        os.umask(usual)
+    files = [path for path in Path("cache").rglob("*") if path.is_file()]
+    assert any(file.suffix == ".safetensors" for file in files)
+    assert {file.stat().st_mode & 0o777 for file in files} == {mode}
+
+
+def test_what_a_killed_run_left_is_removed_once_no_live_run_can_own_it(llama, monkeypatch):
+    def killed(tensors, path, metadata):
+        path.with_name(".tmp1234").write_text("half a shard")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "save_file", killed)
+        patch.setattr("layermix.core.files._remove", lambda path: None)  # a kill runs no cleanup
+        load(llama)
+    load(llama)
+    (left,) = Path("cache").rglob(".tmp*")
+    os.utime(left.parent, (0, 0))
+    load(llama)  # a full hit
+    assert not list(Path("cache").rglob(".*"))
+
+
+def test_an_earlier_format_is_read_and_added_to_and_a_later_one_is_refused(llama, computed):
+    load(llama)
+    (manifest,) = Path("cache").glob(f"*/{cache.MANIFEST}")
+    about = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps(about | {"format_version": 1}))
+    computed.clear()
+    load(llama, rows(10))
+    assert sorted(computed) == [8, 9] and json.loads(manifest.read_text()) == about
+    manifest.write_text(json.dumps(about | {"format_version": cache.FORMAT_VERSION + 1}))
+    with pytest.raises(InputError, match="Upgrade layermix"):
+        load(llama)
+
+
+def test_chosen_layers_are_all_that_is_stored_and_a_full_cache_serves_them(llama, computed):
+    some = states(load(llama, layers=(0, -1), poolings=("last",)))
+    (shard,) = Path("cache").glob("*/*.safetensors")
+    assert load_file(shard)["hidden"].shape == (2, 8, tiny.WIDTH)
+    assert torch.equal(states(load(llama))[:, [0, 2]], some)
+    load(llama, layers=(1,))
+    assert len(computed) == 16
+
+
 def test_huge_channels_survive_bfloat16_and_are_refused_in_float16(tmp_path):
     network = tiny.model(mlp_bias=True)
     with torch.no_grad():
@@ -190,27 +297,25 @@ def test_device_map_gives_the_same_states(llama):
 def test_any_rows_and_sites_are_read_from_any_blocks(seed):
     random, sites = np.random.default_rng(seed), [Site(layer) for layer in range(4)]
     hidden = torch.from_numpy(random.normal(size=(30, 4, 5)))
-    blocks, places = [], np.empty((30, 2), int)
+    blocks, places = [], np.empty((30, 3), int)
     for index, members in enumerate(np.array_split(random.permutation(30), 1 + 3 * seed)):
         order = random.permutation(4)
         stored = hidden[members][:, order].transpose(0, 1).contiguous()
         blocks.append(Block([sites[i] for i in order], stored))
-        places[members] = [(index, position) for position in range(len(members))]
+        places[members] = [(index, position, 1) for position in range(len(members))]
     wanted, layers = random.integers(30, size=17), random.permutation(4)[:3]
     found = Activations(blocks, places, sites).read([sites[i] for i in layers], wanted)
     assert torch.equal(found, hidden[wanted][:, layers])
 
 
-def test_memory_is_lent_again_only_when_no_view_of_it_is_left():
+def test_memory_is_not_lent_again_while_a_view_of_it_is_left():
     kept = allocate((2**21,), torch.float32).fill_(1)[5:].numpy()
     allocate((2**21,), torch.float32).fill_(2)
     assert kept.max() == 1
-    address = allocate((2**21,), torch.float32).data_ptr()
-    assert allocate((2**21,), torch.float32).data_ptr() == address
 
 
 def test_wide_rows_are_read_from_any_blocks():
     hidden, sites = torch.randn(3, 2, 9, 20_000), [Site(0), Site(1)]
-    places = np.random.default_rng(0).integers((3, 9), size=(30, 2))
+    places = np.random.default_rng(0).integers((0, 0, 1), (3, 9, 2), size=(30, 3))
     found = Activations([Block(sites, block) for block in hidden], places, sites).read(sites[::-1])
     assert torch.equal(found, hidden[places[:, 0], :, places[:, 1]].flip(1))

@@ -5,6 +5,7 @@ import torch
 from layermix.core.sites import Site
 from layermix.llm.extractor import PACKABLE, Extractor
 from layermix.llm.packing import lay_out, pack_trees, rows_of
+from layermix.llm.passes import routing
 from layermix.llm.tokens import Tokens
 from tests import tiny
 
@@ -25,6 +26,15 @@ CASES = [(kind, {}) for kind in [*sorted(PACKABLE), "bloom", "mpt", "falcon"]] +
     ("gemma3_text", {"sliding_window": 12}),
     ("qwen2", {"sliding_window": 12, "use_sliding_window": True, "max_window_layers": 1}),
     ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}),
+    ("mixtral", {"sliding_window": 12}),
+    ("qwen3", {"sliding_window": 12, "use_sliding_window": True, "max_window_layers": 1}),
+    ("qwen3_moe", {"sliding_window": 12, "use_sliding_window": True}),
+    ("smollm3", {"sliding_window": 12, "use_sliding_window": True, "no_rope_layer_interval": 2}),
+    ("gemma2", {"attn_logit_softcapping": 0.3, "sliding_window": 12}),
+    ("gemma3_text", {"attn_logit_softcapping": 0.3}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ("gpt2", {"scale_attn_weights": False}),
+    ("granite", {"attention_multiplier": 0.1, "residual_multiplier": 0.5}),
     ("opt", {"word_embed_proj_dim": 16, "do_layer_norm_before": False}),
 ]
 
@@ -41,11 +51,24 @@ def branching_rows(seed, count=24, alphabet=50):
     return rows
 
 
-def extract(extractor, tokens, sites=SITES):
-    hidden = torch.full((len(tokens), len(sites), tiny.WIDTH), torch.nan)
-    for batch in extractor.plan(tokens, range(len(tokens))):
-        hidden[rows_of(batch)] = extractor.run(tokens, batch, sites).float().cpu()
-    return hidden
+def read(extractor, tokens, sites, by_row=None, prefixes=None):
+    """For each row, its (unit, width) at each site."""
+    found = {}
+    batches = extractor.plan(tokens, range(len(tokens)), by_row=routing(sites, prefixes) or by_row)
+    for batch in batches:
+        rows = rows_of(batch)
+        for site, states in extractor.run(tokens, batch, sites, prefixes).items():
+            counts = [len(tokens[row].ids) - tokens[row].start for row in rows]
+            parts = states.float().cpu().split(counts if site.pooling == "tokens" else 1)
+            for row, part in zip(rows, parts, strict=True):
+                found.setdefault(row, {})[site] = part
+    return [found[row] for row in range(len(tokens))]
+
+
+def extract(extractor, tokens, sites=SITES, **options):
+    """(row, site, width)"""
+    rows = read(extractor, tokens, sites, **options)
+    return torch.stack([torch.cat([row[site] for site in sites]) for row in rows])
 
 
 def one_by_one(network, tokens):
@@ -53,18 +76,21 @@ def one_by_one(network, tokens):
     return torch.stack([torch.cat([s[:, -1], s[:, start:].mean(dim=1)]) for s, start in states])
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    CASES,
-    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
-)
+def each_of(cases):
+    names = ["-".join([kind, *changes]) for kind, changes in cases]
+    return pytest.mark.parametrize(("kind", "changes"), cases, ids=names)
+
+
+@each_of(CASES)
 def test_extraction_equals_a_plain_pass(kind, changes):
     network, tokens = tiny.model(kind, **changes), branching_rows(0)
     extractor = Extractor(network, batch_tokens=200)
     packs = [pack for batch in extractor.plan(tokens, range(len(tokens))) for pack in batch]
     assert any(len(pack.rows) > 1 for pack in packs) == (kind in PACKABLE)
     assert max(len(row.ids) for row in tokens) > 16
-    assert tiny.relative_error(extract(extractor, tokens), one_by_one(network, tokens)) < 1e-4
+    expected = one_by_one(network, tokens)
+    for by_row in (None, False, True):
+        assert tiny.relative_error(extract(extractor, tokens, by_row=by_row), expected) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
@@ -121,7 +147,5 @@ def test_a_model_wide_enough_for_the_fast_products_equals_a_plain_pass():
     tokens = branching_rows(0)
     for name, bias in network.named_parameters():
         bias.data.normal_(std=0.02 if "norm" not in name else 1)
-    extractor = Extractor(network)
-    for batch in extractor.plan(tokens, range(len(tokens))):
-        expected = one_by_one(network, [tokens[row] for row in rows_of(batch)])
-        assert tiny.relative_error(extractor.run(tokens, batch, SITES), expected) < 1e-4
+    found = extract(Extractor(network), tokens)
+    assert tiny.relative_error(found, one_by_one(network, tokens)) < 1e-4

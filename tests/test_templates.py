@@ -10,10 +10,12 @@ from re import findall
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 
 from layermix import InputError
 from layermix.core.rows import Message, Row
+from layermix.llm.model import LanguageModel
 from layermix.llm.settings import LLMSettings
 from layermix.llm.tokens import TextEncoder, make_encoder
 from tests import tiny
@@ -161,10 +163,21 @@ def test_a_model_that_cannot_end_a_turn_is_read_as_a_base_model(
     assert make_encoder(LLMSettings(format="chat"), tokenizer, config, "{prompt}").format == "chat"
 
 
-def test_a_tokenizer_from_mistral_common_gives_way_to_the_one_with_the_template(base):
-    with_template(base, SHAPES["space"]).save_pretrained("model")
-    hiding = type("MistralCommonBackend", (), {"chat_template": None})()
-    assert make_encoder(LLMSettings("model"), hiding, None, "{prompt}").format == "chat"
+@pytest.mark.parametrize("name", ["model", "adapter"])
+def test_a_tokenizer_from_mistral_common_gives_way_to_the_one_with_the_template(name, monkeypatch):
+    peft = pytest.importorskip("peft")
+    folder = tiny.save(Path("model").resolve(), chat_template=SHAPES["space"])
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    peft.get_peft_model(network, peft.LoraConfig()).save_pretrained("adapter")
+    load = transformers.AutoTokenizer.from_pretrained
+
+    def preferring_mistral_common(*args, **options):
+        if options.get("mistral_format") is False:
+            return load(*args, **options)
+        return type("MistralCommonBackend", (), {"chat_template": None})()
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", preferring_mistral_common)
+    assert tiny.language_model(name).encoder.format == "chat"
 
 
 @pytest.mark.slow
@@ -174,9 +187,9 @@ def test_mistral_keeps_its_chat_format_with_mistral_common_installed():
     transformers.MistralConfig().save_pretrained("model")
     shutil.copy(data / "tekken_240911.json", "model/tekken.json")
     Path("model/chat_template.jinja").write_text(SHAPES["space"])
-    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
-    assert make_encoder(LLMSettings("model"), tokenizer, None, "{prompt}", 1).format == "plain"
-    check_rows(make_encoder(LLMSettings("model"), tokenizer, None, "{prompt}"))
+    settings, cpu = LLMSettings("model"), torch.device("cpu")
+    assert LanguageModel(settings, cpu, layout=1).encoder.format == "plain"
+    check_rows(LanguageModel(settings, cpu).encoder)
 
 
 @pytest.mark.slow

@@ -7,33 +7,35 @@ import numpy as np
 import pytest
 import torch
 
-from layermix import LLMSettings
 from layermix.core.processes import Processes
+from layermix.core.rows import Row
 from layermix.llm.extractor import Extractor
 from layermix.llm.head import unembedding
-from layermix.llm.model import LanguageModel
 from layermix.llm.packing import rows_of
-from layermix.llm.token_scores import attention_score, eigenscore, hidden_score, token_scores
-from layermix.llm.training_free import (
-    P_TRUE,
-    SHARED_PASS,
-    TRAINING_FREE,
-    VERBALIZED,
-    TrainingFree,
-    stated_doubt,
+from layermix.llm.token_scores import (
+    HiddenScore,
+    OfPass,
+    attention_score,
+    eigenscore,
+    hidden_score,
+    token_scores,
 )
+from layermix.llm.training_free import TRAINING_FREE, Desk, PTrue, Verbalized, stated_doubt
 from tests import tiny
 from tests.test_extraction import branching_rows
 
 PROMPTS = ["Who wrote Emma?", "Who wrote Emma?", "Where is Rome, the city?"]
 RESPONSES = ["Jane Austen", "Jane Eyre did", "Italy"]
+SHARED_PASS = [method for method in TRAINING_FREE.values() if isinstance(method, OfPass)]
 
 
 def packed(network, tokens):
-    extractor, found = Extractor(network), torch.empty(len(tokens), len(SHARED_PASS))
-    for batch in extractor.plan(tokens, range(len(tokens))):
-        found[rows_of(batch)] = token_scores(extractor, tokens, batch, SHARED_PASS)
-    return dict(zip(SHARED_PASS, found.T.numpy(), strict=True))
+    extractor = Extractor(network)
+    found = {method.name: np.empty(len(tokens)) for method in SHARED_PASS}
+    for batch in extractor.plan(tokens, range(len(tokens)), by_row=False):
+        for method, scores in token_scores(extractor, tokens, batch, SHARED_PASS).items():
+            found[method.name][rows_of(batch)] = scores.cpu().numpy()
+    return found
 
 
 @torch.no_grad()
@@ -72,8 +74,8 @@ def test_the_shared_pass_equals_one_row_at_a_time(kind):
     tokens = [row for row in branching_rows(0) if row.start]
     found = packed(tiny.model(kind, **options), tokens)
     eager = tiny.model(kind, attention="eager", **options)
-    expected = [plain(eager, *row) for row in tokens]
-    for name in SHARED_PASS:
+    expected = [plain(eager, row.ids, row.start) for row in tokens]
+    for name in expected[0]:
         assert found[name] == pytest.approx(
             [float(row[name]) for row in expected], rel=2e-3, abs=2e-3
         ), name
@@ -106,9 +108,9 @@ def test_the_unembedding_includes_the_final_norms_gain(kind):
     assert torch.allclose(found, network.lm_head(network.model.norm(states)), atol=1e-3)
 
 
-def scorer(folder):
-    model = LanguageModel(LLMSettings(folder, dtype="float32"), torch.device("cpu"))
-    return TrainingFree(model, PROMPTS, RESPONSES, Path("cache"), Processes())
+def desk(folder):
+    model, rows = tiny.language_model(folder), list(map(Row, PROMPTS, RESPONSES))
+    return Desk(model, rows, model.encoder.encode(rows), {}, Path("cache"), Processes())
 
 
 @torch.no_grad()
@@ -117,20 +119,20 @@ def test_p_true_and_verbalized_equal_one_row_at_a_time(llama, monkeypatch):
     monkeypatch.setattr(
         "layermix.llm.training_free.stated_doubt", lambda text: sum(map(ord, text)) / 1e6
     )
-    found = scorer(llama).scores(["p_true", "verbalized"])
+    found = {method.name: method.scores(desk(llama)) for method in (PTrue(), Verbalized())}
     network = tiny.model()
     tokenizer = tiny.tokenizer()
     for row, (prompt, response) in enumerate(zip(PROMPTS, RESPONSES, strict=True)):
         shown = f"{prompt}\nProposed answer: {response}\n"
-        start, totals = len(tokenizer(shown + P_TRUE)["input_ids"]), []
+        start, totals = len(tokenizer(shown + PTrue.question)["input_ids"]), []
         for option in (" A", " B"):
-            ids = tokenizer(shown + P_TRUE + option, return_tensors="pt")["input_ids"]
+            ids = tokenizer(shown + PTrue.question + option, return_tensors="pt")["input_ids"]
             log_q = network(ids).logits[0, start - 1 : -1].log_softmax(-1)
             totals.append(log_q.gather(1, ids[0, start:, None]).sum())
         assert found["p_true"][row] == pytest.approx(
             float((totals[1] - totals[0]).sigmoid()), abs=1e-4
         )
-        ids = tokenizer(shown + VERBALIZED, return_tensors="pt")["input_ids"]
+        ids = tokenizer(shown + Verbalized.question, return_tensors="pt")["input_ids"]
         reply = network.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
         text = tokenizer.decode(reply, skip_special_tokens=True).strip()
         assert found["verbalized"][row] == pytest.approx(sum(map(ord, text)) / 1e6)
@@ -145,8 +147,14 @@ def test_a_stated_confidence_is_read(reply, doubt):
 
 
 def test_scores_are_cached(llama, no_weights):
-    first = scorer(llama).scores(TRAINING_FREE)
+    own = desk(llama)
+    first = {method: method.scores(own) for method in TRAINING_FREE.values()}
     no_weights()
-    for name in TRAINING_FREE:
-        assert np.array_equal(scorer(llama).scores([name])[name], first[name])
-        assert np.isfinite(first[name]).all()
+    for method, scores in first.items():
+        assert np.array_equal(method.scores(desk(llama)), scores)
+        assert np.isfinite(scores).all()
+
+
+def test_a_methods_settings_are_in_its_key(llama):
+    first, last = (HiddenScore(layer).scores(desk(llama)) for layer in (0, -1))
+    assert np.abs(first - last).min() > 0.01

@@ -42,7 +42,7 @@ class Prefixes:
     def shorten(
         self, tokens: Sequence[Tokens], pack: Pack, depth: int, rescaled_after: float
     ) -> tuple[Pack, dict[int, Keys]]:
-        """The pack without the tokens that are kept here, and the keys of the rows that use some."""
+        """The pack without the tokens that are kept here, and the kept keys that its rows use."""
         shared, found = [], {}
         with self._lock:
             for row, overlap in zip(pack.rows, pack.shared, strict=True):
@@ -65,6 +65,8 @@ class Prefixes:
         """Store a row, in place of any other with the same text before its response."""
         name = row.ids[: response_start(row)].tobytes()
         size = sum(part.nbytes for pair in keys for part in pair)
+        if size > self.budget:  # it would push all others out, and then go itself
+            return
         with self._lock:
             self.size += size - (self._kept.pop(name)[2] if name in self._kept else 0)
             self._kept[name] = row.ids, keys, size

@@ -48,7 +48,7 @@ class Extraction:
         for site in dict.fromkeys(sites):
             shelves[shelf_of(site)].append(site)
         keys = {name: self._keys(own[0]) for name, own in shelves.items()}
-        # One process decides, because the others would see the shards that faster ones have written.
+        # One process decides, since the others would see the shards that faster ones have written.
         lacks = processes.on_first(
             lambda: {n: self._cache(n).missing(keys[n], own) for n, own in shelves.items()}
         )
@@ -87,6 +87,7 @@ class Extraction:
     def _open(self, sites: Sequence[Site]) -> Activations:
         def repair() -> Activations:
             self.fill(sites, Processes(self.model.device))
+            self.model.unload()
             return self._open(sites)
 
         return self._cache(shelf_of(sites[0])).open(self._keys(sites[0]), sites, repair)
@@ -118,8 +119,8 @@ class Extraction:
         if size > (free := shutil.disk_usage(self.root).free):
             raise InputError(
                 f"The activations need {format_bytes(size)}, and {self.root} has "
-                f"{format_bytes(free)} free. Use another --cache_dir, --data.limit, --llm.layers or "
-                "--llm.poolings [last], or make room with `layermix cache remove`."
+                f"{format_bytes(free)} free. Use another --cache_dir, --data.limit, --llm.layers "
+                "or --llm.poolings [last], or make room with `layermix cache remove`."
             )
         log.info(
             "Extracting %d rows with %s (%s, %s, %s format): %s of disk in %s",

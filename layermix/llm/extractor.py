@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from layermix.core.sites import Site
-from layermix.llm.architecture import find_blocks, find_decoder
+from layermix.llm.architecture import find_blocks, find_decoder, rescaled_after
 from layermix.llm.attention import Keys, Prefixes, RowAttention
 from layermix.llm.packing import (
     Layout,
@@ -104,9 +104,7 @@ class Extractor:
         )
         self.packing = packing and self.attends
         # LongRoPE rescales a whole batch once one row passes its limit, so those rows go apart.
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        is_long = rope.get("rope_type") == "longrope"
-        self.rescaled_after = rope["original_max_position_embeddings"] if is_long else np.inf
+        self.rescaled_after = rescaled_after(self.config)
 
     def plan(
         self, tokens: Sequence[Tokens], *families: Sequence[int], by_row: bool | None = None

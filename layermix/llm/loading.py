@@ -33,12 +33,17 @@ class Loader:
             self.config = self._load(transformers.AutoConfig, self.files.base)
         self._kind = _model_class(self.name, self.config)
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self, layout: int) -> Any:
+        """An adapter's own, if it has one, else that of its base."""
         with loading(self.name):
             has_own = self.files.base is self.files or self.files.fetch("tokenizer_config.json")
-            return self._load(
-                transformers.AutoTokenizer, self.files if has_own else self.files.base
-            )
+            files = self.files if has_own else self.files.base
+            tokenizer = self._load(transformers.AutoTokenizer, files)
+            if layout == 1 or type(tokenizer).__name__ != "MistralCommonBackend":
+                return tokenizer
+            # transformers prefers it when mistral-common is installed, and it has no chat template.
+            usual = self._load(transformers.AutoTokenizer, files, mistral_format=False)
+            return usual if usual.chat_template else tokenizer
 
     def dtype(self, asked: str) -> torch.dtype:
         """The type that the model will run in. Raises if its quantisation cannot run here."""

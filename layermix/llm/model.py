@@ -60,7 +60,7 @@ class LanguageModel:
         self._loader = loader = Loader(settings, device)
         self.name = loader.name
         self.config = loader.config if loaded is None else loaded.config
-        text_config, tokenizer = self.config.get_text_config(), loader.tokenizer()
+        text_config, tokenizer = self.config.get_text_config(), loader.tokenizer(layout)
         self.encoder = make_encoder(settings, tokenizer, text_config, plain_template, layout)
         self._canary_ids = canary.encode(self.encoder.tokenizer)
         self.layers: int = text_config.num_hidden_layers

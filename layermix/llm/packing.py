@@ -25,7 +25,7 @@ class Pack(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A row in its pack: its first `shared` tokens were computed before, and the rest lie at `new`."""
+    """A row in its pack. Its first `shared` tokens were computed before; the rest lie at `new`."""
 
     row: Tokens
     shared: int

@@ -57,7 +57,8 @@ def report_long(windowed: int, cut: int, limit: int) -> None:
         )
     if cut:
         log.warning(
-            "%d truncated: a prompt or a response alone does not fit in %d tokens (--llm.max_length).",
+            "%d truncated: a prompt or a response alone does not fit in %d tokens "
+            "(--llm.max_length).",
             cut,
             limit,
         )

@@ -23,7 +23,16 @@ TAPS = {
     "heads": [
         f"{a}.{out}" for a in _ATTENTIONS for out in ("o_proj", "c_proj", "dense", "out_proj")
     ],
-    "mlp": ["mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"],
+    # BLOOM's and MPT's own MLP modules add the residual, so their last layers are read.
+    "mlp": [
+        "mlp.dense_4h_to_h",
+        "ffn.down_proj",
+        "mlp",
+        "feed_forward",
+        "block_sparse_moe",
+        "ffn",
+        "fc2",
+    ],
 }
 """The modules of a block whose input is the heads' outputs, and whose output is the MLP's."""
 
@@ -77,19 +86,15 @@ class Reading:
         self._found: dict[Site, Tensor] = {}
         self._attended: list[Attended] = []
 
-        lengths, slots = (
-            np.array(list(map(len, layout.responses))),
-            np.concatenate(layout.responses),
-        )
-        self._slots, self._firsts, self._lasts, self._befores = (
-            torch.from_numpy(index).to(device)
-            for index in (
-                slots,
-                lengths.cumsum() - lengths,
-                slots[lengths.cumsum() - 1],
-                layout.parents[slots[lengths.cumsum() - lengths]],
-            )
-        )
+        lengths = np.array(list(map(len, layout.responses)))
+        slots, firsts = np.concatenate(layout.responses), lengths.cumsum() - lengths
+        picks = {
+            "tokens": slots,
+            "last": slots[firsts + lengths - 1],
+            "prompt": layout.parents[slots[firsts]],
+        }
+        self._slots = {name: torch.from_numpy(own).to(device) for name, own in picks.items()}
+        self._firsts = torch.from_numpy(firsts).to(device)
 
     def observers(self) -> list[Observer]:
         """One for each row, if any site needs attention weights."""
@@ -102,12 +107,10 @@ class Reading:
         values = values.flatten(0, -2).to(self.device)
         for site in self._wanted.get((layer, signal), ()):
             if site.pooling in ("mean", "max"):
-                pooled = F.embedding_bag(
-                    self._slots, values.float(), self._firsts, mode=site.pooling
-                )
+                slots = self._slots["tokens"]
+                pooled = F.embedding_bag(slots, values.float(), self._firsts, mode=site.pooling)
             else:
-                slots = {"last": self._lasts, "prompt": self._befores, "tokens": self._slots}
-                pooled = values.index_select(0, slots[site.pooling])
+                pooled = values.index_select(0, self._slots[site.pooling])
             self._found[site] = pooled
 
     def finish(self, numbers: Sequence[int]) -> dict[Site, Tensor]:

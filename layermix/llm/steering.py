@@ -36,8 +36,9 @@ def steered_log_probabilities(
     batches = model.extractor.plan(tokens, *families.values(), by_row=False)
     compute = partial(_sweep, model.extractor, tokens, layer, edits)
     totals = np.empty((len(tokens), len(edits)))
-    for rows, values in in_batches(compute, tokens, batches, "Steering" if progress else None):
-        totals[rows] = values.numpy()
+    with model.extractor.lock:  # no other thread may meet the edited blocks
+        for rows, values in in_batches(compute, tokens, batches, "Steering" if progress else None):
+            totals[rows] = values.cpu().numpy()
     return totals
 
 
@@ -52,9 +53,8 @@ def _sweep(
     (output,), totals = outputs, []
     states = output if isinstance(output, Tensor) else output[0]
     # Only positions that predict a response token can change its likelihood.
-    edited = states.new_zeros(layout.ids.size).index_fill_(
-        0, predicted.sources.to(states.device), 1
-    )
+    edited = states.new_zeros(layout.ids.size)
+    edited.index_fill_(0, predicted.sources.to(states.device), 1)
     for edit in edits.to(states):
         steered = states + edited.view(*layout.ids.shape, 1) * edit
         replayed = steered if isinstance(output, Tensor) else (steered, *output[1:])

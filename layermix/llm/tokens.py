@@ -4,11 +4,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import transformers
 import xxhash
 
 from layermix.core.errors import InputError
@@ -298,15 +296,6 @@ def _in_response(offsets: np.ndarray, row: Row) -> np.ndarray:
 def make_encoder(
     settings: LLMSettings, tokenizer: Any, config: Any, plain_template: str, layout: int = 2
 ) -> TextEncoder:
-    if layout > 1 and type(tokenizer).__name__ == "MistralCommonBackend":
-        # transformers prefers it when mistral-common is installed, and it has no chat template.
-        folder = Path(settings.name).expanduser()
-        usual = transformers.AutoTokenizer.from_pretrained(
-            folder if folder.is_dir() else settings.name,
-            revision=settings.revision,
-            mistral_format=False,
-        )
-        tokenizer = usual if usual.chat_template else tokenizer
     has_template = bool(tokenizer.chat_template)
     if settings.format == "chat" and not has_template:
         raise InputError(f"{settings.name} has no chat template. Use --llm.format plain.")
