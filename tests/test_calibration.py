@@ -7,7 +7,7 @@ from layermix.detection.calibration import (
     Calibration,
     best_f1_threshold,
     cross_calibrate,
-    cross_f1,
+    cross_flags,
     rates,
     spread,
 )
@@ -87,7 +87,9 @@ def test_rows_of_no_fold_count_nowhere():
     reached = rates(probabilities, flagged, labels)
     assert reached == rates(*alone, labels[100:])
     assert reached["precision"] == pytest.approx(precision_score(labels[100:], flagged[100:]))
-    assert cross_f1(logits, labels, folds) == cross_f1(logits[100:], labels[100:], folds[100:])
+    best = cross_flags(logits, labels, folds)
+    assert not best[:100].any()
+    assert np.array_equal(best[100:], cross_flags(logits[100:], labels[100:], folds[100:]))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -100,11 +102,11 @@ def test_the_best_f1_threshold_is_the_best_of_all(seed, dtype):
     assert f1_score(labels, flagged, sample_weight=weights) == pytest.approx(best)
 
 
-def test_cross_f1_takes_each_folds_threshold_from_the_others():
+def test_cross_flags_take_each_folds_threshold_from_the_others():
     labels, folds = np.arange(40) % 2, np.arange(40) // 20
-    assert cross_f1(labels * 1.0, labels, folds) == 1
+    assert f1_score(labels, cross_flags(labels * 1.0, labels, folds)) == 1
     # The first fold's threshold flags all of the second, and the second's none of the first.
-    assert cross_f1(labels + 10.0 * folds, labels, folds) == 0.5
+    assert np.array_equal(cross_flags(labels + 10.0 * folds, labels, folds), folds == 1)
 
 
 def test_targets_folds_and_calibration_import_only_what_they_need():

@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 import torch
 
+from layermix.commands.comparison import SPECIAL
 from layermix.commands.methods import probe_names
-from layermix.jobs.compare import NOT_PROBES
+from layermix.llm.training_free import TRAINING_FREE
 from layermix.probes import L2LR
 from tests import tiny
 from tests.test_dashboard import OfflineRun
 
+NOT_PROBES = (*SPECIAL, *TRAINING_FREE)
 FEW = ("--cv.folds", 2, "--cv.inner_folds", 2)
 
 
@@ -101,16 +103,16 @@ def test_the_matched_config_sets_every_c(cli):
 class Flaky(L2LR):
     broken, fits = True, 0
 
-    def solve(self, batch):
+    def solve(self, states, batch):
         if Flaky.broken:
             raise RuntimeError("a fault of this probe")
-        super().solve(batch)
+        super().solve(states, batch)
 
 
 class Counted(L2LR):
-    def solve(self, batch):
+    def solve(self, states, batch):
         Flaky.fits += 1
-        super().solve(batch)
+        super().solve(states, batch)
 
 
 def test_a_failure_costs_the_others_nothing_and_a_rerun_retries_it_alone(cli):

@@ -5,6 +5,7 @@ from sklearn.model_selection import StratifiedKFold
 from layermix import InputError
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.folds import CrossValidation
+from layermix.datamodules.module import Order
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -48,7 +49,8 @@ def test_no_question_is_in_two_of_train_validation_and_test():
     groups, labels = order // 3, (order % 3 > 0).astype(int)
     outer = CrossValidation().assign(labels, groups, 5, 0)
     data = ActivationDataModule(np.zeros((60, 1, 1)), labels, groups).subset(outer != 0)
-    parts = [set(groups[rows]) for rows in (*data.validation_split(), data.predict_rows)]
+    data.serve(Order(data.activations.sites, batch_size=8))
+    parts = [set(groups[rows]) for rows in (*data.split(), data.predict_rows)]
     assert all(parts) and sum(map(len, parts)) == len(set.union(*parts)) == 20
 
 

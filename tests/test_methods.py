@@ -22,12 +22,21 @@ from layermix.numerics import directions
 from layermix.numerics.algebra import principal_axes
 from layermix.probes.ccs import consistency_loss, contrast_pairs
 from layermix.probes.daft import reverse_gradient
+from layermix.probes.layer_scores import LayerScorer
 from layermix.probes.plus import stack
 from layermix.probes.semi_supervised import sinkhorn, split_labelled
 from layermix.probes.sep import binarise
 from tests import tiny
 from tests.test_neural import placed
-from tests.test_probes import bundled, everywhere, fit, fit_predict, held_out_auroc, supplied
+from tests.test_probes import (
+    bundled,
+    everywhere,
+    fit,
+    fit_predict,
+    held_out_auroc,
+    supplied,
+    with_head,
+)
 from tests.test_solver import correlated, reference
 
 SHAPES = [(500, 40), (90, 300)]
@@ -35,6 +44,11 @@ SHAPES = [(500, 40), (90, 300)]
 
 def ours(probe, x, labels):
     return fit_predict(probe, ActivationDataModule(x[:, None], labels))
+
+
+def planned(probe, data):
+    probe.follow(probe.select(data, LayerScorer(data)), data)
+    return probe
 
 
 def standardised(*shape, **options):
@@ -144,9 +158,8 @@ class Largest(TorchDispatchMode):
 )
 def test_no_width_by_width_matrix_is_built(name):
     x, labels = tensors(*correlated(100, 600))
-    probe = placed(bundled(name), layers=1, width=600)
-    with Largest() as largest, torch.no_grad():
-        probe.solve({"hidden": x[:, None], "labels": labels})
+    with Largest() as largest:
+        fit(bundled(name), ActivationDataModule(x[:, None], labels))
     assert 0 < largest.side < 600
 
 
@@ -190,7 +203,7 @@ def test_trajectory_recovers_a_cubic():
 def test_a_method_reads_its_layers(name, layers):
     hidden, labels = tiny.planted(layers=30, signal=range(18, 23), shift=1.5)
     hidden[:, 20] += 0.5 * labels[:, None]
-    (probe := bundled(name)).attach(ActivationDataModule(hidden, labels))
+    probe = planned(bundled(name), ActivationDataModule(hidden, labels))
     assert [site.layer for site in probe.sites] == layers
 
 
@@ -216,7 +229,7 @@ def test_cldp_is_a_regression_on_each_layers_lda():
 def test_cohens_d_weights_are_the_effect_sizes():
     hidden, labels = tiny.planted(rows=4000, layers=2, signal=(0, 1), shift=1)
     hidden[:, 1] += 2 * labels[:, None] / 12**0.5
-    (mix := bundled("cohens_d_weighted")).attach(ActivationDataModule(hidden, labels))
+    mix = planned(bundled("cohens_d_weighted"), ActivationDataModule(hidden, labels))
     assert mix.weights.tolist() == pytest.approx([0.25, 0.75], abs=0.02)
 
 
@@ -228,7 +241,7 @@ def test_a_vocabulary_probe_sees_only_what_the_unembedding_does(name):
     for gain in (1, 0):
         head = torch.randn(50, 12, generator=torch.manual_seed(0))
         head[:, 0] *= gain
-        data = ActivationDataModule(hidden, labels, unembedding=head.clone).subset(np.arange(400))
+        data = ActivationDataModule(hidden, labels, reader=with_head(head)).subset(np.arange(400))
         areas.append(roc_auc_score(labels[400:], fit_predict(bundled(name), data)))
     assert areas[0] > 0.99 and areas[1] < 0.6
 
@@ -281,7 +294,7 @@ def test_daft_reverses_the_gradient_and_trains_on_the_other_datasets():
 
     seen, other = {}, ActivationDataModule(*tiny.planted(seed=1))
     data = ActivationDataModule(*tiny.planted(), others=[other]).subset(np.arange(300))
-    fit(probes.DAFT(epochs=1, layer=3), data.with_others(), callbacks=[Rows()])
+    fit(probes.DAFT(epochs=1, layer=3), data, callbacks=[Rows()])
     assert all(row < 300 if domain == 0 else row >= 400 for row, domain in seen.items())
     assert set(seen.values()) == {0, 1}
 
@@ -292,7 +305,7 @@ def test_daft_reverses_the_gradient_and_trains_on_the_other_datasets():
 )
 def test_a_method_says_what_it_lacks(name, lack):
     with pytest.raises(NotApplicable, match=lack):
-        bundled(name).attach(ActivationDataModule(*tiny.planted()))
+        planned(bundled(name), ActivationDataModule(*tiny.planted()))
 
 
 def test_layermix_plus_finds_an_update_that_each_layer_hides():

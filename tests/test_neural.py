@@ -8,18 +8,18 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 from torch.nn import functional as F
 
-from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule, batches
 from layermix.numerics.scaler import Scaler
 from layermix.probes import CLAP, L2LR, MLP, NODE, LayerMix
+from layermix.probes.base import Member
 from layermix.probes.clap import contrastive_loss
 from tests import tiny
 from tests.test_probes import bundled, fit, fit_predict, held_out_auroc, predict
 
 
 def placed(probe, layers=5, width=8):
-    torch.manual_seed(0)
-    probe.place([Site(layer) for layer in range(layers)], width, None)
+    data = ActivationDataModule(np.zeros((2, layers, width), np.float32), [0, 1])
+    probe.follow([Member(probe, data.activations.sites)], data)
     return probe.eval()
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,14 +15,15 @@ from sklearn.metrics import roc_auc_score
 from layermix import Detector, InputError, LLMSettings, load_data
 from layermix.callbacks import Predictions
 from layermix.commands.methods import bundled_probe, probe_names
-from layermix.core.sites import Origin
+from layermix.core.sites import Origin, Site
 from layermix.datamodules import ActivationDataModule
 from layermix.fitting.launch import QUIET
 from layermix.probes import L2LR, MLP, LayerMix, NeuralProbe, TopK, load_checkpoint
 from layermix.probes.configured import instantiate
 from tests import tiny
 
-NAMES = probe_names()
+OF_TEXT = {"lookback_lens", "layermix_spans", "attention_pooling"}
+NAMES = [name for name in probe_names() if name not in OF_TEXT]
 CPU = QUIET | {"accelerator": "cpu"}
 
 
@@ -39,12 +41,17 @@ def bundled(name):
     return instantiate(probe.spec() | {"init_args": probe.init_args | changes})
 
 
+def with_head(head):
+    """As much of a model as the vocabulary probes need."""
+    return SimpleNamespace(depth=6, attends=False, has_context=False, unembedding=head.clone)
+
+
 def supplied(hidden, labels):
     """With all that any probe needs: pairs, domains, entropies and an unembedding."""
     random, rows = np.random.default_rng(0), np.arange(len(labels))
     extras = {"domain": rows % 3, "entropy": labels + 0.1 * random.normal(size=len(rows))}
     head = torch.tensor(random.normal(size=(100, hidden.shape[2])), dtype=torch.float32)
-    return ActivationDataModule(hidden, labels, rows // 4, extras, unembedding=lambda: head)
+    return ActivationDataModule(hidden, labels, rows // 4, extras, reader=with_head(head))
 
 
 def everywhere():
@@ -54,8 +61,7 @@ def everywhere():
 
 
 def fit(probe, data, **options):
-    torch.manual_seed(0)
-    trainer = Trainer(**CPU | {"max_epochs": probe.epochs} | options)
+    trainer = Trainer(**CPU | options)
     trainer.fit(probe, datamodule=data)
     return trainer
 
@@ -136,7 +142,7 @@ def test_a_single_layer_probe_chooses_its_layer_or_takes_one():
     data = ActivationDataModule(*tiny.planted())
     for probe, layer in [(L2LR(), 3), (MLP(epochs=1), 3), (L2LR(layer=0), 0)]:
         fit(probe, data)
-        assert probe.sites == [(layer, "last")]
+        assert probe.sites == [Site(layer)]
     with pytest.raises(InputError, match="layers 0 to 5"):
         fit(L2LR(layer=6), data)
 
@@ -197,7 +203,7 @@ def test_a_stored_class_path_must_name_a_probe():
 def test_a_default_trainer_solves_l2lr_in_one_epoch():
     trainer, probe = Trainer(devices=1), L2LR()
     trainer.fit(probe, ActivationDataModule(*tiny.planted()))
-    assert trainer.current_epoch == 1 and probe.sites == [(3, "last")]
+    assert trainer.current_epoch == 1 and probe.sites == [Site(3)]
 
 
 def test_the_documented_python_example_trains_quietly_and_saves_a_detector(

@@ -13,14 +13,14 @@ from sklearn.preprocessing import StandardScaler
 from torch.overrides import TorchFunctionMode
 
 from layermix import InputError
-from layermix.datamodules.activations import Activations
+from layermix.datamodules import ActivationDataModule
 from layermix.numerics import algebra, directions, kernels
 from layermix.numerics.kernels import allocate, product
 from layermix.numerics.metrics import auroc, unit_ranks
 from layermix.numerics.outliers import wild_rows
 from layermix.numerics.scaler import Scaler
 from layermix.numerics.solver import ROUGH, fit_logistic, fit_path
-from layermix.probes.layer_scores import score_layers
+from layermix.probes.layer_scores import LayerScorer, Partition
 from tests import tiny
 
 
@@ -104,11 +104,11 @@ def test_layers_and_penalties_batch_without_mixing():
 
 def test_layer_scores_match_scikit_learn_under_each_partition():
     hidden, labels = tiny.planted(shift=1.5)
-    activations, rows = Activations.from_array(hidden), np.arange(400)
+    data, rows = ActivationDataModule(hidden, labels), np.arange(400)
     partitions = [rows % 5, np.where(rows % 5 > 0, rows % 3, -1)]
-    found = score_layers(activations, labels, partitions, activations.sites, 1e-3)
-    for folds, scores in zip(partitions, found, strict=True):
-        used = folds >= 0
+    scorer = LayerScorer(data, [Partition(folds, folds >= 0) for folds in partitions])
+    for number, folds in enumerate(partitions):
+        scores, used = scorer.under(number)(data.activations.sites, 1e-3), folds >= 0
         assert np.array_equal(np.isfinite(scores.logits).all(axis=0), used)
         assert scores.best(1)[0].layer == 3
         for layer in (0, 3):

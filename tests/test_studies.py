@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 
 from layermix import DataSettings, LLMSettings, load_data
+from layermix.core.rows import Row
 from layermix.datamodules import ActivationDataModule
 from layermix.llm.model import LanguageModel
 from layermix.llm.steering import steered_log_probabilities
@@ -77,7 +78,7 @@ def test_regularization_is_scikit_learns_sweep():
     x, labels = correlated(300, 30)
     lab = Lab.of(ActivationDataModule(x[:, None], labels))
     found = areas(STUDIES["regularization"](lab)["regularization"], "C")
-    folds = PredefinedSplit(lab.evaluation.folds.outer)
+    folds = PredefinedSplit(lab.evaluation.outer.folds)
     for C in (1e-5, 1e-3, 1.0):
         expected = cross_val_score(reference(C), x, labels, cv=folds, scoring="roc_auc").mean()
         assert found[C] == pytest.approx(expected, abs=2e-3)
@@ -112,7 +113,7 @@ def test_controls_expose_a_probe_that_reads_length():
     hidden, labels = tiny.planted(rows=600, layers=2, signal=())
     words = np.random.default_rng(1).integers(1, 9, 600) + 5 * labels
     hidden[:, 1] += words[:, None]
-    examples = Examples(labels, [], responses=["word " * count for count in words])
+    examples = Examples(labels, [], rows=[Row(response="word " * count) for count in words])
     found = study("controls", hidden, labels, examples=examples)
     auroc = areas(found["controls"], "check")
     assert min(auroc["L2-LR"], auroc["Length alone"]) > 0.88 and "does not beat" in found.headline
@@ -189,7 +190,7 @@ def test_steering_equals_a_plain_hooked_pass(kind, layer, tmp_path):
     )
     # The last prompt is the first row's whole text, so the same tokens are edited in one row only.
     rows = model.encoder.encode(
-        ["Who is it", "Who is it", "Who is it in Rome"], ["in Rome", "in Paris", "now"]
+        [Row("Who is it", "in Rome"), Row("Who is it", "in Paris"), Row("Who is it in Rome", "now")]
     )
     edits = torch.tensor([[0.0], [1], [-2]]) * torch.randn(tiny.WIDTH)
     found = steered_log_probabilities(model, rows, layer, edits)
@@ -240,7 +241,9 @@ def test_scaling_equals_a_run_of_each_cell_and_resumes(cli, tmp_path, monkeypatc
         "run",
     )
     with monkeypatch.context() as patch:
-        patch.setattr("layermix.jobs.run.write_report", lambda *args: Path("nowhere/x").touch())
+        patch.setattr(
+            "layermix.commands.folder.write_report", lambda *args: Path("nowhere/x").touch()
+        )
         cli(*command, status=1)
     cli("cache", "remove", "--all")
     assert "Extracting" not in cli(*command)
