@@ -1,16 +1,19 @@
 """A detector for a new domain, from an old one's recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
-from layermix.commands.job import Data, Job, JobOptions, Options, words
+from layermix.commands.job import Data, Job, JobOptions, Options, from_anywhere, words
 from layermix.commands.outcome import Outcome
 from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.llm.settings import LLMSettings, ModelSettings
 from layermix.sources.settings import as_settings
+
+if TYPE_CHECKING:
+    from layermix.detection.detector import Detector
 
 
 def adapt(
@@ -21,7 +24,7 @@ def adapt(
     slices: Sequence[str] = (),
     **options: Unpack[JobOptions],
 ) -> Outcome | None:
-    """Refit a detector on labelled rows of a new domain, and report held-out AUROC before and after.
+    """Refit a detector on labelled rows of a new domain, and compare it with the old one.
 
     Args:
         data: A path, a DataFrame, a Dataset or `DataSettings`.
@@ -36,31 +39,35 @@ def adapt(
     from layermix.detection.detector import Detector
     from layermix.probes.configured import instantiate
 
-    before = Detector.load(
-        detector, "cpu", ModelSettings(trust_remote_code=job.llm.trust_remote_code)
+    trust = ModelSettings(trust_remote_code=job.llm.trust_remote_code)
+    before = Detector.load(detector, "cpu", trust)
+    if before.description["origin"]:
+        job = replace(job, llm=_as_in_training(before, job.llm, _stated(options.get("llm"))))
+    settings = replace(settings, unit="sentence" if before.unit == "sentence" else "response")
+    target = target or before.target
+    config = job.config(
+        settings, detector=from_anywhere(detector), threshold=target, slices=words(slices)
     )
-    if origin := before.description["origin"]:
-        given, defaults = options.get("llm"), asdict(LLMSettings())
-        changed = {key for key, value in asdict(job.llm).items() if value != defaults[key]}
-        asked = (
-            set(given)
-            if isinstance(given, dict)
-            else {"name"}
-            if isinstance(given, str)
-            else changed
-        )
-        own = {key: origin[key] for key in ("dtype", "format", "template", "max_length")}
-        own["name"] = origin["model"]
-        if (signal := before.sites[0].signal) in ("heads", "mlp"):
-            own["signal"] = signal
-        if "name" not in asked or job.llm.name == origin["model"]:
-            own["revision"] = origin["revision"]
-        job = replace(job, llm=replace(job.llm, **{k: v for k, v in own.items() if k not in asked}))
-    settings = replace(settings, unit=before.unit)  # type: ignore[arg-type]
-    folder, target = Path(detector).expanduser(), target or before.target
-    named = str(folder.resolve() if folder.is_dir() else detector)
-    config = job.config(settings, detector=named, threshold=target, slices=words(slices))
-    template = instantiate(before.description["probe"])
-    return make_detector(
-        "adapt", job, config, job.datasets(settings), template, "Adapted", target, before
-    )
+    datasets, template = job.datasets(settings), instantiate(before.description["probe"])
+    return make_detector("adapt", job, config, datasets, template, "Adapted", target, before)
+
+
+def _stated(llm: LLMSettings | Options | str | None) -> set[str]:
+    """The options that the user gave. Of a settings object, those that are not its defaults."""
+    if isinstance(llm, Mapping):
+        return set(llm)
+    if isinstance(llm, LLMSettings):
+        return {key for key, value in asdict(llm).items() if value != getattr(LLMSettings, key)}
+    return {"name"} if llm else set()
+
+
+def _as_in_training(before: "Detector", llm: LLMSettings, stated: set[str]) -> LLMSettings:
+    """The detector's model and text format, wherever no other was `stated`."""
+    origin = before.origin
+    own = {key: getattr(origin, key) for key in ("dtype", "format", "template", "max_length")}
+    own["name"] = origin.model
+    if (signal := before.sites[0].signal) in ("heads", "mlp"):
+        own["signal"] = signal
+    if "name" not in stated or llm.name == origin.model:
+        own["revision"] = origin.revision
+    return replace(llm, **{key: value for key, value in own.items() if key not in stated})

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from layermix.commands.job import Data, Options, as_config, words
+from layermix.commands.job import (
+    Data,
+    Options,
+    as_config,
+    check_seed,
+    from_anywhere,
+    require_splits,
+    words,
+)
 from layermix.commands.outcome import Outcome
 from layermix.core.errors import InputError
 from layermix.core.options import coerce
@@ -21,6 +29,7 @@ from layermix.sources.examples import Examples, load_examples
 from layermix.sources.settings import as_settings
 
 if TYPE_CHECKING:
+    from layermix.commands.judging import Judged
     from layermix.detection.detector import Detector
 
 
@@ -49,30 +58,26 @@ def evaluate(
     settings, target = replace(as_settings(data), unit="response"), coerce(Target, threshold)
     model, logging = coerce(ModelSettings, llm), coerce(WandbSettings, wandb)
     examples = load_examples(settings)
+    require_splits(examples, settings, "test")
     tested = np.ones(len(examples), bool) if examples.splits is None else examples.splits == "test"
     if len(set(examples.labels[tested])) < 2:
         raise InputError("The test rows must hold both factual and hallucinated responses.")
+    check_seed(seed)
     logging.check()
 
     from layermix.commands.folder import RunFolder
-    from layermix.commands.judging import Judged, publish
+    from layermix.commands.judging import Standing, publish
     from layermix.commands.score import open_detector
     from layermix.fitting.statistics import Measured
     from layermix.reporting.slices import check_slices
 
-    columns, loaded = (
-        check_slices(examples.extras, words(slices)),
-        open_detector(detector, device, model, target),
-    )
+    check_slices(examples.extras, words(slices))
+    loaded, own = open_detector(detector, device, model, target), examples.take(tested)
     loaded.flags(np.zeros(0))  # raises if there is no threshold to measure
-    own = examples.take(tested)
-    if own.rows:
-        loaded.require_fields(own.rows)
-    is_folder = isinstance(detector, str | Path) and Path(detector).expanduser().is_dir()
-    named = Path(detector).expanduser().resolve() if is_folder else detector  # type: ignore[arg-type]
+    loaded.require_fields(own.rows)
     config = as_config(
         data=settings,
-        detector=named,
+        detector=from_anywhere(detector),
         output=output,
         slices=words(slices),
         threshold=target,
@@ -82,40 +87,28 @@ def evaluate(
         seed=seed,
     )
     with RunFolder.opened("evaluate", "evaluate", config, loaded.digest()) as run:
-        probabilities, found = np.full(len(examples), np.nan), None
         with run.timed("scoring"):
-            assessed = loaded.assess(own.rows) if own.rows else loaded.assess_hidden(own.hidden)
-        probabilities[tested] = assessed.scores
-        if loaded.locates:
-            spans = iter(assessed.spans)
-            found = [next(spans) if is_tested else [] for is_tested in tested]
-        judged = Judged.by_detector(examples, loaded, probabilities, found)
-        scores = {"probe": probabilities} | _controls(examples, tested, seed)
-        measured = Measured(scores, examples.labels, number(examples.groups), judged.folds, seed)
+            judged = _judged(loaded, own)
+        controls = {
+            key: values[tested] for key, values in _controls(examples, tested, seed).items()
+        }
+        judged = replace(judged, scores={"probe": judged.probabilities} | controls)
+        measured = Measured(judged.scores, own.labels, number(own.groups), judged.folds, seed)
         seen = int(np.isin(own.fingerprints(), loaded.fingerprints).sum())
-        remark = (
-            f" It was trained on the questions or contexts of {seen} of these rows, which flatters it."
-            if seen
-            else ""
-        )
-        long = {"windowed": assessed.windowed, "truncated": assessed.cut}
-        marks = {}
-        for key, flags in long.items() if any(flags.any() for flags in long.values()) else ():
-            marks[key] = np.zeros(len(examples), bool)
-            marks[key][tested] = flags
-        about = {"layers": loaded.layers, "rows_seen_in_training": seen}
-        return publish(
-            run,
-            loaded,
-            judged,
-            scores,
-            measured,
-            "The detector",
-            columns,
-            about=about,
-            predictions=marks,
-            remark=remark,
-        )
+        remark = f"It was trained on {seen} of these rows or on their questions, which flatters it."
+        about = {"rows_seen_in_training": seen}
+        standing = Standing("The detector", measured, examples, about, remark if seen else "")
+        return publish(run, loaded, judged, standing, words(slices))
+
+
+def _judged(detector: "Detector", examples: Examples) -> "Judged":
+    from layermix.commands.judging import Judged, length_marks
+
+    rows = examples.rows
+    assessed = detector.assess(rows) if rows else detector.assess_hidden(examples.hidden)
+    found = assessed.spans if rows and detector.locates else None
+    judged = Judged.by_detector(examples, detector, assessed.scores, found)
+    return replace(judged, columns=length_marks(assessed.windowed, assessed.cut))
 
 
 def _controls(examples: Examples, tested: np.ndarray, seed: int) -> dict[str, np.ndarray]:

@@ -69,8 +69,7 @@ class Job:
     trainer: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**32):
-            raise InputError(f"--seed must be a whole number between 0 and {2**32 - 1}.")
+        check_seed(self.seed)
         if not isinstance(self.trainer, Mapping):
             raise InputError(
                 "`trainer` takes a dict of the Trainer's arguments, as in {'devices': 2}."
@@ -90,13 +89,14 @@ class Job:
     def datasets(self, data: DataSettings) -> list[Examples]:
         """The rows of `data`, and then of each of `others`. Every fault of theirs is raised here."""
         own, *others = (labelled(settings) for settings in [data, *map(as_settings, self.others)])
+        require_splits(own, data, "train", "test")
         for given, other in zip(self.others, others, strict=True):
             # Other datasets become training rows, so they must not hold this one's test rows.
             if shared := shared_groups(other, own).sum():
                 raise InputError(
-                    f"--others {as_settings(given).name} has {shared} rows whose question, context or "
-                    f"text is also in {data.name}, which would leak into training. Remove them from "
-                    "one of the two."
+                    f"--others {as_settings(given).name} has {shared} rows whose question, context "
+                    f"or text is also in {data.name}, which would leak into training. Remove them "
+                    "from one of the two."
                 )
         return [own, *others]
 
@@ -105,6 +105,37 @@ class Job:
         return as_config(
             data=data, **as_config(self) | {"others": list(map(as_settings, self.others))}, **own
         )
+
+
+def check_seed(seed: object, flag: str = "--seed") -> None:
+    if not (isinstance(seed, int | np.integer) and 0 <= seed < 2**32):
+        raise InputError(f"{flag} must be a whole number between 0 and {2**32 - 1}.")
+
+
+def require_splits(examples: Examples, data: DataSettings, *needed: str) -> None:
+    """If the rows have a split, the `needed` parts must be there, each with both classes."""
+    if examples.splits is None:
+        return
+    within = f" within --data.limit {data.limit}" if data.limit else ""
+    for part in needed:
+        if part not in examples.splits:
+            raise InputError(
+                f"--data.split_column {data.split_column} marks no row as {part}{within}, only as "
+                f"{' and '.join(sorted(set(examples.splits)))}. Add {part} rows, or drop the option "
+                "to use all rows alike."
+            )
+    for part in (*needed, "validation") if "train" in needed else needed:
+        if len(classes := set(examples.labels[examples.splits == part])) == 1:
+            raise InputError(
+                f"All {part} rows{within} are {'hallucinated' if classes.pop() else 'factual'}. "
+                "Each part of a split needs both classes."
+            )
+
+
+def from_anywhere(detector: Any) -> Any:
+    """A detector's folder by its absolute path, and a hub id or an object as it is."""
+    is_folder = isinstance(detector, str | Path) and Path(detector).expanduser().is_dir()
+    return Path(detector).expanduser().resolve() if is_folder else detector
 
 
 def labelled(data: DataSettings) -> Examples:

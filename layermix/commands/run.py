@@ -24,7 +24,7 @@ from layermix.sources.examples import Examples
 
 
 def folds_of(examples: Examples, job: Job, fixed: bool = True) -> Folds:
-    """A benchmark's own split if there is one and it is to be `fixed`, else folds of its other rows."""
+    """A benchmark's own split if it is to be `fixed`, else folds of all but its test rows."""
     splits, rest = examples.splits, (examples.labels, number(examples.groups), job.cv, job.seed)
     if splits is None or "test" not in splits:
         return Folds.split(*rest)

@@ -14,6 +14,7 @@ from layermix.reporting.review import UNCHECKED, Marked
 CURVE_POINTS = 1000
 FALSE_POSITIVE_RATES = (0, 0.01, 0.05, 0.1, 0.2)
 RECALLS = (0.5, 0.8, 0.9, 0.95)
+ON_FOLDS = "held-out rows, each fold calibrated on the others"
 TEST_CAPTION = (
     "On the test rows, with intervals from resampling whole groups. Any oracle layer is chosen on "
     "those rows, so it peeks."
@@ -37,7 +38,7 @@ def calibration_tables(
     reached: Mapping[str, float],
     target: Target | str,
     threshold: float,
-    measured_on: str = "held-out rows, each fold calibrated on the others",
+    measured_on: str = ON_FOLDS,
 ) -> list[Exhibit]:
     plot = Plot(
         "lines",
