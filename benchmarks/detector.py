@@ -1,57 +1,76 @@
-"""Scoring against padded full forward passes, and what scoring adds to generation."""
+"""Scoring against padded forward passes, a cold start, and what scoring adds to generation."""
 
+import subprocess
+import sys
 import tempfile
+from functools import partial
 
 import torch
 
+import layermix
 from benchmarks import plain
 from benchmarks.harness import options, race
-from layermix import DataSettings, Detector, ModelSettings
-from layermix.cli import main
+from layermix import DataSettings, Detector, Row
 from layermix.sources.examples import load_examples
 
 NEW_TOKENS = 64
+PLAIN_START = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+_, _, name, dtype = sys.argv
+model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+inputs = AutoTokenizer.from_pretrained(name)("Who wrote Emma? Jane Austen", return_tensors="pt")
+with torch.inference_mode():
+    model(**inputs)
+"""
+DETECTOR_START = """
+import sys
+from layermix import Detector
+_, folder, _, dtype = sys.argv
+Detector.load(folder, "cpu", {"dtype": dtype}).score("Who wrote Emma?", "Jane Austen")
+"""
+
+
+def cold_start(folder: str, model: str, dtype: str) -> None:
+    def run(script: str) -> None:
+        command = [sys.executable, "-c", script, folder, model, dtype]
+        subprocess.run(command, check=True, capture_output=True)
+
+    contenders = {
+        "loading the model, and one forward pass": partial(run, PLAIN_START),
+        "Detector.load, and one score": partial(run, DETECTOR_START),
+    }
+    race("A new process, on the CPU", contenders, 5)
 
 
 def scoring(detector: Detector, source: str) -> None:
-    examples, model = load_examples(DataSettings(source=source, limit=200)), detector.model
+    rows, model = load_examples(DataSettings(source=source, limit=200)).rows, detector.model
 
     def padded() -> None:
-        tokens = model.encoder.encode(examples.prompts, examples.responses)
-        plain.last_states(model.extractor.model, [row.ids for row in tokens])
+        plain.last_states(model.extractor.model, [row.ids for row in model.encoder.encode(rows)])
 
     contenders = {
-        "Detector.score": lambda: detector.score(examples.prompts, examples.responses),
+        "Detector.score": lambda: detector.score(rows),
         "padded full forward passes": padded,
     }
-    race(
-        f"{len(examples)} paired rows, read to layer {detector.probe.sites[-1].layer}",
-        contenders,
-        2,
-    )
+    race(f"{len(rows)} paired rows, read to layer {detector.layers[-1]}", contenders, 2)
 
 
 def generation(detector: Detector, count: int) -> None:
     network, tokenizer = detector.model.extractor.model, detector.model.encoder.tokenizer
     # So that every answer has its full length.
     network.generation_config.suppress_tokens = [tokenizer.eos_token_id]
-    prompts = [f"Tell me a long story about the number {10 + n}." for n in range(count)]
+    prompts = [Row(f"Tell me a long story about the number {10 + n}.") for n in range(count)]
 
     def bare() -> list[str]:
-        ids = torch.stack(
-            [
-                torch.from_numpy(p)
-                for p in detector.model.encoder.encode_prompts(prompts, NEW_TOKENS)
-            ]
-        )
+        leads = detector.model.encoder.encode_prompts(prompts, NEW_TOKENS)
+        ids = torch.stack([torch.from_numpy(lead) for lead in leads])
         with torch.inference_mode():
             output = network.generate(
                 ids.long().to(network.device), max_new_tokens=NEW_TOKENS, do_sample=False
             )
-        return [
-            text.strip()
-            for text in tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
-        ]
+        texts = tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+        return [text.strip() for text in texts]
 
     contenders = {
         "model.generate": bare,
@@ -64,9 +83,11 @@ def generation(detector: Detector, count: int) -> None:
 if __name__ == "__main__":
     given = options(__doc__, probe="layermix_plus", dtype="float32")
     with tempfile.TemporaryDirectory() as folder:
-        job = f"--llm.format=plain --wandb.mode=disabled --probe={given.probe} --output={folder}"
-        main([*job.split(), "--data.source", given.source, "--llm.name", given.model])
-        detector = Detector.load(folder, llm=ModelSettings(dtype=given.dtype))
+        llm = {"name": given.model, "format": "plain"}
+        wandb = {"mode": "disabled"}
+        layermix.train(given.source, probe=given.probe, llm=llm, wandb=wandb, output=folder)
+        cold_start(folder, given.model, given.dtype)
+        detector = Detector.load(folder, llm={"dtype": given.dtype})
     scoring(detector, given.source)
     for count in (1, 8):
         generation(detector, count)

@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,9 +30,10 @@ from layermix.sources.writing import write_tables
 
 if TYPE_CHECKING:
     from layermix.detection.detector import Detector
+    from layermix.detection.results import Assessment
 
 TEMPLATE_BYTES = 4096
-Piece = tuple[Table, list[Row], dict[str, list[Any]]]
+Piece = tuple[Table, Sequence[Row], dict[str, list[Any]]]
 
 log = logging.getLogger(__name__)
 
@@ -81,12 +83,10 @@ def score(
     note = "The detector is not calibrated, so the scores are raw and no row is flagged"
     if loaded.calibration:
         note = f"Rows above {loaded.threshold:.3f} are flagged, for {loaded.target}"
-    is_long = source.hidden is None and _survey(loaded, source)
+    scoring = _Scoring(loaded, source)
     with journal_for(path) as journal:
-        staged, pieces = (
-            journal.folder / path.name,
-            partial(_pieces, loaded, source, journal, is_long),
-        )
+        staged = journal.folder / path.name
+        pieces = partial(scoring.pieces, journal)
         if is_page:
             _write_page(staged, pieces(), loaded, source.settings.title)
         else:
@@ -95,6 +95,7 @@ def score(
         staged.replace(path)
     with suppress(OSError):  # with a read-only cache, only a rerun is refused
         _written().put(path.resolve(), _content(path))
+    scoring.report()
     return Scored(path, source.count, note)
 
 
@@ -104,11 +105,14 @@ def open_detector(
     """With `target` if one is given. A detector that was passed keeps its own."""
     from layermix.detection.detector import Detector
 
-    loaded = (
-        copy.copy(detector)
-        if isinstance(detector, Detector)
-        else Detector.load(detector, device, llm)
-    )
+    if not isinstance(detector, Detector):
+        loaded = Detector.load(detector, device, llm)
+    elif device or llm != ModelSettings():
+        raise InputError(
+            "The detector is loaded already. Give `device` and `llm` to Detector.load."
+        )
+    else:
+        loaded = copy.copy(detector) if target else detector
     loaded.target = target or loaded.target
     return loaded
 
@@ -122,8 +126,8 @@ def _require_replaceable(path: Path, source: object) -> None:
         raise InputError(f"--output {path} is a folder or the input itself. Name another file.")
     if path.exists() and _written().get(path.resolve()) != _content(path):
         raise InputError(
-            f"--output {path} exists already, and is not as `layermix score` left it. Remove it, or "
-            "name another file."
+            f"--output {path} exists already, and is not as `layermix score` left it. Remove it, "
+            "or name another file."
         )
 
 
@@ -136,59 +140,73 @@ def _content(path: Path) -> str:
         return file_digest(file, "sha256").hexdigest()
 
 
-def _survey(detector: "Detector", source: Unlabelled) -> bool:
-    """Check every row before the weights load. Returns whether any is too long to read at once."""
-    first, is_long, limit = 0, False, detector.origin.max_length
-    for _, rows in source.pieces():
-        detector.require_fields(rows, first)
-        first += len(rows)
+class _Scoring:
+    """One source under one detector. Making it checks every row, before the weights load."""
+
+    def __init__(self, detector: "Detector", source: Unlabelled) -> None:
+        self.detector, self.source = detector, source
+        self.has_long_rows = source.hidden is None and self._survey()
+        self.counts = Counter[str]()
+
+    def pieces(self, journal: Journal) -> Iterator[Piece]:
+        """Each piece with our columns. Those that were done come from the journal."""
+        if self.source.hidden is not None:
+            ((table, _),) = self.source.pieces()
+            yield table, [], self._columns(self.detector.assess_hidden(self.source.hidden))
+            return
+        identity = self.detector.digest(), self.detector.model.origin, self.has_long_rows
+        self.counts.clear()
+        with tqdm(desc="Scoring", total=self.source.count, unit="row", delay=3) as bar:
+            for table, rows in self._rows():
+                ours = journal.recall((identity, rows), partial(self._assess, rows))
+                self.counts["empty"] += ours["score"].count(None)
+                for mark in ("windowed", "truncated"):
+                    self.counts[mark] += sum(ours.get(mark, ()))
+                bar.update(len(table))
+                yield table, rows, ours
+
+    def report(self) -> None:
+        from layermix.llm.passes import report_long
+
+        if self.has_long_rows:
+            limit = self.detector.origin.max_length
+            report_long(self.counts["windowed"], self.counts["truncated"], limit)
+        if empty := self.counts["empty"]:
+            log.warning("%d rows have an empty response, so they get a flag and no score.", empty)
+
+    def _rows(self) -> Iterator[tuple[Table, Sequence[Row]]]:
+        is_named = self.source.settings.context_column
+        for table, rows in self.source.pieces():
+            yield table, rows if is_named else self.detector.as_trained(rows)
+
+    def _survey(self) -> bool:
+        """Returns whether any row is too long to read at once."""
+        first, found = 0, False
+        for _, rows in self._rows():
+            self.detector.require_fields(rows, first)
+            first += len(rows)
+            found = found or self._any_long(rows)
+        return found
+
+    def _any_long(self, rows: Sequence[Row]) -> bool:
         # A token has at least a byte, and a template adds little: other rows need no closer look.
-        big = [
-            row for row in rows if row.answer and len(repr(row).encode()) + TEMPLATE_BYTES > limit
-        ]
-        for start in range(0, 0 if is_long else len(big), 64):
-            if is_long := any(
-                t.cut or t.windows for t in detector.model.encoder.encode(big[start : start + 64])
-            ):
-                break
-    return is_long
+        room = self.detector.origin.max_length - TEMPLATE_BYTES
+        big = [row for row in rows if row.answer and len(repr(row).encode()) > room]
+        return any(own.cut or own.windows for own in self.detector.model.encoder.encode(big))
 
+    def _assess(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
+        return self._columns(self.detector.assess(rows))
 
-def _pieces(
-    detector: "Detector", source: Unlabelled, journal: Journal, is_long: bool
-) -> Iterator[Piece]:
-    """Each piece with our columns. A rerun takes the pieces that were done from the journal."""
-    from layermix.llm.passes import report_long
-
-    def assess(rows: list[Row]) -> dict[str, list[Any]]:
-        found = detector.assess(rows) if rows else detector.assess_hidden(source.hidden)
-        ours = {"score": [None if np.isnan(x) else x for x in found.scores.tolist()]}
-        if detector.calibration:
-            ours["flagged"] = detector.flags(found.scores).tolist()
-        if detector.locates:
+    def _columns(self, found: "Assessment") -> dict[str, list[Any]]:
+        ours: dict[str, list[Any]] = {}
+        ours["score"] = [None if np.isnan(score) else score for score in found.scores.tolist()]
+        if self.detector.calibration:
+            ours["flagged"] = self.detector.flags(found.scores).tolist()
+        if self.detector.locates:
             ours["spans"] = [[span._asdict() for span in own] for own in found.spans]
-        return ours | (
-            {"windowed": found.windowed.tolist(), "truncated": found.cut.tolist()}
-            if is_long
-            else {}
-        )
-
-    identity = source.hidden is None and (detector.digest(), detector.model.origin, is_long)
-    windowed = cut = empty = 0
-    with tqdm(desc="Scoring", total=source.count, unit="row", delay=3) as bar:
-        for table, rows in source.pieces():
-            ours = journal.recall((identity, rows), partial(assess, rows)) if rows else assess(rows)
-            windowed, cut = (
-                windowed + sum(ours.get("windowed", ())),
-                cut + sum(ours.get("truncated", ())),
-            )
-            empty += ours["score"].count(None)
-            bar.update(len(table))
-            yield table, rows, ours
-    if is_long:
-        report_long(windowed, cut, detector.origin.max_length)
-    if empty:
-        log.warning("%d rows have an empty response, so they get a flag and no score.", empty)
+        if self.has_long_rows:
+            ours |= {"windowed": found.windowed.tolist(), "truncated": found.cut.tolist()}
+        return ours
 
 
 def _write_page(path: Path, pieces: Iterator[Piece], detector: "Detector", about: str) -> None:
@@ -198,10 +216,10 @@ def _write_page(path: Path, pieces: Iterator[Piece], detector: "Detector", about
         numbers = count()
         for _, rows, ours in pieces:
             for at, row in enumerate(rows):
-                found = (
-                    [tuple(span.values()) for span in ours["spans"][at]] if "spans" in ours else []
-                )
-                value, flagged = ours["score"][at], "flagged" in ours and ours["flagged"][at]
-                yield Marked(row, np.nan if value is None else value, flagged, found, next(numbers))
+                spans = ours["spans"][at] if "spans" in ours else []
+                found = [tuple(span.values()) for span in spans]
+                value = np.nan if ours["score"][at] is None else ours["score"][at]
+                flagged = "flagged" in ours and ours["flagged"][at]
+                yield Marked(row, value, flagged, found, next(numbers))
 
     write_review(path, items(), about, checked=not detector.marker or detector.marker.checked)

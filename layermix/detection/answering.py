@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def answer(
     detector: "Detector", rows: Sequence[Row], options: Mapping[str, Any], seed: int | None
 ) -> list[Answer]:
-    """Where the probe reads pooled outputs, the scores come from the states of that same generation."""
+    """A probe of pooled outputs reads the states of that same generation."""
     settings, ids = _prepare(detector, rows, options)
     pooled = all(s.signal == "output" and s.pooling in ("last", "mean") for s in detector.sites)
     at_once = pooled and detector.unit == "response"
@@ -44,7 +44,8 @@ def stream(
 ) -> Iterator[Update]:
     if len(rows) != 1:
         raise InputError(f"A stream answers one prompt, not {len(rows)}.")
-    (settings, (ids,)), watching = _prepare(detector, rows, options), detector.watch(rows)
+    settings, (ids,) = _prepare(detector, rows, options)
+    watching = detector.watch(rows)
 
     def updates() -> Iterator[Update]:
         for piece in Generator(detector.model, settings).stream(ids, seed):
@@ -62,6 +63,6 @@ def _prepare(
     settings = coerce(GenerationSettings, options)
     if not all(row.fields for row in rows):
         raise InputError("A prompt to answer must not be empty.")
-    detector.flags(np.zeros(0))
+    detector.flags(np.zeros(0))  # raises if there is no threshold
     detector.require_fields([replace(row, response=".") for row in rows])
     return settings, detector.model.encoder.encode_prompts(rows, settings.max_new_tokens)

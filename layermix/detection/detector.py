@@ -65,14 +65,21 @@ class Detector:
     ) -> None:
         contents = probe if isinstance(probe, stored.Contents) else stored.Contents.of(probe)
         self.device = best_device(device or getattr(model, "device", None))
+        self.description = contents.description
+        self.probe = contents.scorer().to(self.device)
+        self.familiarity = contents.familiarity.to(self.device)
+        self.calibration = contents.calibration
+        self.marker = contents.marker
+        self.target = contents.target
+        self.unit = contents.unit
+        self.results = contents.results
+        self.fingerprints = contents.fingerprints
+        self._stored = contents
         self._llm, self._loaded = coerce(ModelSettings, llm), model
         self._model: LanguageModel | None = None
-        self._lock, self._watchman, self._warned = threading.Lock(), Watchman(), False
-        self.description, self.probe = contents.description, contents.scorer().to(self.device)
-        self.familiarity = contents.familiarity.to(self.device)
-        self.calibration, self.marker = contents.calibration, contents.marker
-        self.target, self.unit, self.results = contents.target, contents.unit, contents.results
-        self.fingerprints, self._stored = contents.fingerprints, contents
+        self._lock = threading.Lock()
+        self._watchman = Watchman()
+        self._said: set[str] = set()
 
     @classmethod
     def load(
@@ -83,9 +90,8 @@ class Detector:
         model: Any = None,
     ) -> Self:
         """Open a detector folder, a run folder or a hub id. The model loads on first use."""
-        return cls(
-            stored.read(path, coerce(ModelSettings, llm).trust_remote_code), device, llm, model
-        )
+        contents = stored.read(path, coerce(ModelSettings, llm).trust_remote_code)
+        return cls(contents, device, llm, model)
 
     def save(self, path: str | Path) -> None:
         """Write JSON and safetensors into a new folder."""
@@ -96,9 +102,16 @@ class Detector:
         return stored.seal(self._contents())[0]["checksum"]
 
     def _contents(self) -> stored.Contents:
-        names = "calibration", "marker", "target", "unit", "results", "fingerprints"
-        own = {name: getattr(self, name) for name in names}
-        return replace(self._stored, threshold=self.calibration and self.threshold, **own)
+        return replace(
+            self._stored,
+            calibration=self.calibration,
+            threshold=self.threshold if self.calibration else None,
+            target=self.target,
+            marker=self.marker,
+            unit=self.unit,
+            results=self.results,
+            fingerprints=self.fingerprints,
+        )
 
     @property
     def sites(self) -> list[Site]:
@@ -139,11 +152,8 @@ class Detector:
         if self.calibration is None:
             raise InputError("This detector has no threshold. Call `calibrate` with held-out rows.")
         kept = self._stored
-        if (
-            kept.threshold is not None
-            and self.calibration is kept.calibration
-            and self.target == kept.target
-        ):
+        is_unchanged = self.calibration is kept.calibration and self.target == kept.target
+        if is_unchanged and kept.threshold is not None:
             return kept.threshold
         if self.target and (reason := self.calibration.shortfall(self.target)):
             raise InputError(f"{reason} Choose a looser target, or train on more rows.")
@@ -184,9 +194,8 @@ class Detector:
         A prompt is text or a list of chat messages. One prompt, or one context, may stand for all
         the responses. An empty response scores NaN.
         """
-        found = self.assess(rows_from(prompts, responses, contexts))
-        report_long(int(found.windowed.sum()), int(found.cut.sum()), self.origin.max_length)
-        return found.scores
+        rows = rows_from(prompts, responses, contexts)
+        return self._reported(self.as_trained(rows) if contexts is None else rows).scores
 
     def locate(
         self, prompt: Any, response: str | None = None, context: Any = None
@@ -201,9 +210,12 @@ class Detector:
             raise InputError(
                 f"`locate` takes one response, not {len(rows)}. Use `assess` for many."
             )
+        return self._reported(rows).spans[0]
+
+    def _reported(self, rows: Sequence[Row]) -> Assessment:
         found = self.assess(rows)
         report_long(int(found.windowed.sum()), int(found.cut.sum()), self.origin.max_length)
-        return found.spans[0]
+        return found
 
     def watch(
         self, prompt: Any = "", context: Any = None, prefixes: Prefixes | None = None
@@ -223,9 +235,8 @@ class Detector:
         return self.assess_hidden(hidden).scores
 
     def assess_hidden(self, hidden: Any) -> Assessment:
-        return self.assess_states(
-            at_sites(hidden, self.sites, self.description["width"], self.description["depth"])
-        )
+        width, depth = self.description["width"], self.description["depth"]
+        return self.assess_states(at_sites(hidden, self.sites, width, depth))
 
     def assess_states(self, hidden: Tensor) -> Assessment:
         """Of (row, site, width) states at `sites`."""
@@ -245,18 +256,15 @@ class Detector:
         if read:
             model = self.model
             tokens = tokenise(model.encoder, read)
-            found.windowed[:], found.cut[:] = (
-                [bool(t.windows) for t in tokens],
-                [t.cut for t in tokens],
-            )
+            found.windowed[:] = [bool(own.windows) for own in tokens]
+            found.cut[:] = [own.cut for own in tokens]
             units = units_of(read, tokens) if self.sites[0].pooling == "tokens" else None
             for numbers, states in read_batches(model.extractor, tokens, self.sites, prefixes):
                 self.enter(found, numbers, as_batch(states, numbers, units), read, units)
         if self.unit == "sentence" and self.calibration:
-            for n in np.flatnonzero(self.flags(found.scores)):
-                found.spans[n] = [
-                    Suspect(*read[n].part_of[1], read[n].response, found.scores[n].item())
-                ]  # type: ignore[index]
+            for n, flagged in enumerate(self.flags(found.scores)):
+                if flagged and (place := read[n].part_of):
+                    found.spans[n] = [Suspect(*place[1], read[n].response, found.scores[n].item())]
         self.notice(found.unfamiliar)
         return found.by_owner(owners, len(rows))
 
@@ -282,21 +290,40 @@ class Detector:
             if row.answer and (lacking := set(self.origin.fields) - row.fields):
                 name = min(lacking)
                 raise InputError(
-                    f"Row {number} (counted from 0) has no {name}, and this detector was trained with "
-                    f"one in every row. Give it one; in a file, name its column with "
+                    f"Row {number} (counted from 0) has no {name}, and this detector was trained "
+                    f"with one in every row. Give it one; in a file, name its column with "
                     f"--data.{name}_column."
                 )
+
+    def as_trained(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Of rows whose contexts were found by a column's name, and not asked for.
+
+        Format 1 passed over such a column, so its detectors still do: their scores must not move.
+        """
+        is_format_1 = self.origin.layout == 1 and self.description["trained_on"] is None
+        if not (is_format_1 and any(row.context for row in rows)):
+            return rows
+        self._warn_once(
+            "This detector is of format 1, which had no contexts, so the context column is not "
+            "read. Train it again to use them. --data.context_column, or `contexts=` in Python, "
+            "has them read all the same."
+        )
+        return [replace(row, context="") for row in rows]
 
     def notice(self, unfamiliar: np.ndarray) -> None:
         """Say, once each, what makes the scores doubtful."""
         self._watchman.note(unfamiliar)
-        if self.results.get("has_skill") is False and not self._warned:
-            self._warned = True
-            log.warning(
-                "This detector was not shown to be better than chance: its held-out AUROC was %.3f. "
-                "Do not rely on its scores. Train on more rows, or with a larger model.",
-                self.results["auroc"],
+        if self.results.get("has_skill") is False:
+            self._warn_once(
+                "This detector was not shown to be better than chance: its held-out AUROC was "
+                f"{self.results['auroc']:.3f}. Do not rely on its scores. Train on more rows, or "
+                "with a larger model."
             )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
 
     def generate(
         self,
@@ -309,8 +336,8 @@ class Detector:
     ) -> Any:
         """Answer each prompt and score the answer: a list of `Answer`.
 
-        `settings` are those of `GenerationSettings`, such as `max_new_tokens` and `temperature`. With
-        `stream`, one prompt gives an iterator of `Update`, whose last has the result.
+        `settings` are those of `GenerationSettings`, such as `max_new_tokens` and `temperature`.
+        With `stream`, one prompt gives an iterator of `Update`, whose last has the result.
         """
         rows = prompts_from(prompts, contexts)
         return (answering.stream if stream else answering.answer)(self, rows, settings, seed)
@@ -337,8 +364,6 @@ class Detector:
 
 
 def _to(value: Any, device: torch.device) -> Any:
-    return (
-        {key: x.to(device) for key, x in value.items()}
-        if isinstance(value, dict)
-        else value.to(device)
-    )
+    if isinstance(value, dict):
+        return {key: x.to(device) for key, x in value.items()}
+    return value.to(device)

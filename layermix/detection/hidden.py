@@ -1,6 +1,6 @@
 """States from another engine, in the forms that `Detector.score_hidden` takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,12 @@ from layermix.core.errors import InputError
 from layermix.core.sites import Site
 from layermix.datamodules.activations import require_usable
 
+_POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "last": lambda tokens: tokens[-1],
+    "mean": lambda tokens: tokens.float().mean(0),
+    "max": lambda tokens: tokens.amax(0),
+}
+
 
 def at_sites(hidden: Any, sites: Sequence[Site], width: int, depth: int | None) -> Tensor:
     """(row, site, width), from pooled arrays or from each row's (token, layer, width)."""
@@ -18,14 +24,12 @@ def at_sites(hidden: Any, sites: Sequence[Site], width: int, depth: int | None) 
         raise InputError("This detector reads the model's attention or each token: give it text.")
     if isinstance(hidden, Mapping):
         pooled = {name: _array(states) for name, states in hidden.items()}
-    elif len(hidden) and torch.as_tensor(hidden[0]).ndim == 3:
+    elif _is_by_token(hidden):
         rows = [_array(row) for row in hidden]
-        ways = {
-            "last": lambda x: x[-1],
-            "mean": lambda x: x.float().mean(0),
-            "max": lambda x: x.amax(0),
-        }
-        pooled = {name: torch.stack(list(map(ways[name], rows))) for name in ways.keys() & poolings}
+        if len({row.shape[1:] for row in rows}) > 1:
+            raise InputError("Every response's states must have the same layers and width.")
+        known = _POOLINGS.keys() & poolings
+        pooled = {name: torch.stack(list(map(_POOLINGS[name], rows))) for name in known}
     else:
         pooled = {poolings[0] if poolings == ["prompt"] else "last": _array(hidden)}
     if lacking := [name for name in poolings if name not in pooled]:
@@ -44,8 +48,9 @@ def at_sites(hidden: Any, sites: Sequence[Site], width: int, depth: int | None) 
         # A detector of format 1 does not know how deep its model is.
         if count != len(layers) and (count != depth if depth else count <= layers[-1]):
             raise InputError(
-                f"The states have {count} layers. Give all {depth or 'the'} blocks' outputs, without "
-                f"the embeddings that `hidden_states` begins with, or layers {layers} alone."
+                f"The states have {count} layers. Give all {depth or 'the'} blocks' outputs, "
+                f"without the embeddings that `hidden_states` begins with, or layers {layers} "
+                "alone."
             )
 
     def read(site: Site) -> Tensor:
@@ -53,6 +58,12 @@ def at_sites(hidden: Any, sites: Sequence[Site], width: int, depth: int | None) 
         return states[:, layers.index(site.layer) if states.shape[1] == len(layers) else site.layer]
 
     return torch.stack([read(site).float() for site in sites], dim=1)
+
+
+def _is_by_token(hidden: Any) -> bool:
+    if isinstance(hidden, list | tuple) and hidden:
+        return getattr(hidden[0], "ndim", 0) == 3
+    return getattr(hidden, "ndim", 0) == 4
 
 
 def _array(states: Any) -> Tensor:

@@ -20,7 +20,8 @@ class LinearScorer(nn.Module):
 
     Args:
         sites: What it reads.
-        tensors: `centre` (site, width), `weight` (member, site, width), `bias` and `shares` (member,).
+        tensors: `centre` (site, width), `weight` (member, site, width), and the (member,) `bias`
+            and `shares`.
     """
 
     centre: Tensor
@@ -45,7 +46,7 @@ class LinearScorer(nn.Module):
 def plain_weights(
     description: dict[str, Any], state: dict[str, Tensor]
 ) -> dict[str, Tensor] | None:
-    """The tensors of a `LinearScorer` for a probe in its stored form, or None if it is not linear."""
+    """The tensors of a `LinearScorer` for a stored probe, or None if that is not linear."""
     is_mix = _kind(description) in _ENSEMBLES
     members = description["members"] if is_mix else [description]
     if not all(_kind(member) in _LINEAR for member in members):
@@ -70,11 +71,9 @@ def plain_weights(
     bias += weight.flatten(1) @ centre.flatten()
     shares = state["weights"].cpu().double() if is_mix else torch.ones(1)
     if _ENSEMBLES.get(_kind(description)):
-        weight, bias, shares = (
-            torch.tensordot(shares, weight, 1)[None],
-            (shares @ bias)[None],
-            torch.ones(1),
-        )
+        weight = torch.tensordot(shares, weight, 1)[None]
+        bias = (shares @ bias)[None]
+        shares = torch.ones(1)
     parts = {"centre": centre, "weight": weight, "bias": bias, "shares": shares}
     return {name: tensor.float() for name, tensor in parts.items()}
 

@@ -51,7 +51,7 @@ class Assessment(NamedTuple):
         return cls(np.full(count, np.nan), [[] for _ in range(count)], *np.zeros((3, count), bool))
 
     def by_owner(self, owners: np.ndarray, count: int) -> Self:
-        """For the rows that these are parts of. A row scores as its worst part, or NaN with none."""
+        """For the rows that these are parts of. Each scores as its worst part, or NaN."""
         whole = self.blank(count)
         np.fmax.at(whole.scores, owners, self.scores)
         for ours, theirs in zip(whole[2:], self[2:], strict=True):

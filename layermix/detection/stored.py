@@ -45,7 +45,7 @@ class Contents:
     unit: str = "response"
     results: dict[str, Any] = field(default_factory=dict)
     fingerprints: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
-    """Hashes of the training questions, by which `adapt` and `evaluate` know rows that it has seen."""
+    """Hashes of the training questions, by which `adapt` and `evaluate` know seen rows."""
     template: Callable[[], Any] | None = None
     """Makes the probe, where its class is at hand and may not be importable."""
 
@@ -119,19 +119,17 @@ def _unseal(description: dict[str, Any], tensors: dict[str, Tensor]) -> Contents
             k.removeprefix(f"{name}."): v for k, v in tensors.items() if k.startswith(f"{name}.")
         }
 
-    familiarity, stored = Familiarity(description["width"]), description.pop("calibration")
+    familiarity = Familiarity(description["width"])
     familiarity.load_state_dict(part("familiarity"))
-    # Format 1 has only the calibration.
-    more = {
-        name: description.pop(name) for name in ("marker", "unit", "results") if name in description
-    }
-    more["marker"] = more.get("marker") and Marker(**more["marker"])
+    more = {"unit": description.pop("unit", "response"), "results": description.pop("results", {})}
+    if marker := description.pop("marker", None):
+        more["marker"] = Marker(**marker)
     if "fingerprints" in tensors:
         more["fingerprints"] = tensors["fingerprints"].numpy().view(np.uint64)
-    if stored:
+    if line := description.pop("calibration"):
         held_out = {name: tensor.numpy() for name, tensor in part("held_out").items()}
-        more["calibration"] = Calibration(stored["slope"], stored["intercept"], **held_out)
-        more |= {"target": Target(**stored["target"]), "threshold": stored["threshold"]}
+        more["calibration"] = Calibration(line["slope"], line["intercept"], **held_out)
+        more |= {"target": Target(**line["target"]), "threshold": line["threshold"]}
     return Contents(*_plainest(description, part("probe")), familiarity, **more)
 
 
