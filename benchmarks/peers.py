@@ -12,10 +12,7 @@ if __name__ == "__main__":
     given = options(__doc__, dtype="float32", questions=100)
     source = DataSettings(source=given.source, limit=given.questions)
     examples = load_examples(source)
-    texts = [
-        f"{examples.template.format(prompt=p)} {r}"
-        for p, r in zip(examples.prompts, examples.responses, strict=True)
-    ]
+    texts = [f"{examples.template.format(prompt=r.question)} {r.answer}" for r in examples.rows]
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -19,27 +19,27 @@ from sklearn.preprocessing import StandardScaler
 BATCH = 32
 
 
-def padded_batches(rows: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], Any, Any]]:
+def padded_batches(rows: Sequence[Sequence[int]], size: int = BATCH) -> Iterator[tuple[list[int], Any, Any]]:
     """Length-sorted batches, padded on the right: their rows, ids and last positions."""
     import torch
 
     order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
-    for start in range(0, len(order), BATCH):
-        batch = order[start : start + BATCH]
+    for start in range(0, len(order), size):
+        batch = order[start : start + size]
         ids = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor(rows[row]).long() for row in batch], True
         )
         yield batch, ids, torch.tensor([len(rows[row]) - 1 for row in batch])
 
 
-def last_states(network: Any, rows: Sequence[Sequence[int]]) -> np.ndarray:
+def last_states(network: Any, rows: Sequence[Sequence[int]], size: int = BATCH) -> np.ndarray:
     """(row, layer, width). Given the decoder alone, no output head runs."""
     import torch
 
     config = network.config
     states = np.empty((len(rows), config.num_hidden_layers, config.hidden_size), np.float32)
     with torch.inference_mode():
-        for batch, ids, last in padded_batches(rows):
+        for batch, ids, last in padded_batches(rows, size):
             layers = network(
                 ids.to(network.device), use_cache=False, output_hidden_states=True
             ).hidden_states

@@ -149,6 +149,10 @@ def test_a_saved_detector_reads_the_signal_and_pooling_that_it_was_trained_on(si
     detector = layermix.Detector.load("run")
     (site,) = detector.sites
     assert site[1:] == (pooling, signal)
+    (answer,) = detector.generate("Who wrote Emma?", max_new_tokens=4)
+    assert answer.score == pytest.approx(detector.score("Who wrote Emma?", answer.text)[0])
+
+    detector.calibration = None  # which is flat where a model knows nothing
     rows = [Row("Who wrote Emma?", "Jane Austen did"), Row("Where is Rome?", "In Spain")]
     pooled = [
         POOLINGS[pooling](plain_signals(network, row.ids)[site.layer, signal], row.start)
@@ -157,8 +161,6 @@ def test_a_saved_detector_reads_the_signal_and_pooling_that_it_was_trained_on(si
     expected = detector.score_hidden({pooling: torch.stack(pooled)})
     found = detector.score([row.prompt for row in rows], [row.response for row in rows])
     assert found == pytest.approx(expected, abs=1e-5) and abs(found[0] - found[1]) > 1e-4
-    (answer,) = detector.generate("Who wrote Emma?", max_new_tokens=1)
-    assert np.isfinite(answer.score)
 
 
 def test_a_sentence_has_the_states_of_its_tokens_in_a_plain_pass_of_the_whole_row(llama):
