@@ -19,7 +19,9 @@ from sklearn.preprocessing import StandardScaler
 BATCH = 32
 
 
-def padded_batches(rows: Sequence[Sequence[int]], size: int = BATCH) -> Iterator[tuple[list[int], Any, Any]]:
+def padded_batches(
+    rows: Sequence[Sequence[int]], size: int = BATCH
+) -> Iterator[tuple[list[int], Any, Any]]:
     """Length-sorted batches, padded on the right: their rows, ids and last positions."""
     import torch
 

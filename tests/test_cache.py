@@ -12,11 +12,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from layermix import DataSettings, InputError, LLMSettings, load_data
+from layermix.commands.extract import extract
 from layermix.core.sites import Site
 from layermix.datamodules import cache
 from layermix.datamodules.activations import Activations, Block
+from layermix.fitting import preparation
 from layermix.llm import caching
 from layermix.llm.extractor import Extractor
+from layermix.llm.loading import Loader
 from layermix.llm.packing import rows_of
 from layermix.llm.weights import ModelFiles
 from layermix.numerics.kernels import allocate
@@ -264,6 +267,38 @@ def test_chosen_layers_are_all_that_is_stored_and_a_full_cache_serves_them(llama
     assert torch.equal(states(load(llama))[:, [0, 2]], some)
     load(llama, layers=(1,))
     assert len(computed) == 16
+
+
+@pytest.mark.parametrize("unit", ["response", "sentence"])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_long_file_is_extracted_in_pieces_to_the_rows_that_training_reads(
+    unit, named, llama, monkeypatch, no_weights
+):
+    records = [row | {"response": f"No. {row['response']} is. So"} for row in rows(40)]
+    records[7]["response"] = ""
+    if named:  # a copy of HaluEval, which has a template of its own
+        records = [
+            {
+                "knowledge": f"Fact {n}",
+                "question": "Why?",
+                "right_answer": f"It is {n}. Yes",
+                "hallucinated_answer": "No",
+            }
+            for n in range(20)
+        ]
+    Path("rows.json").write_text(json.dumps(records))
+    monkeypatch.setattr("layermix.sources.unlabelled.PIECE_CHARACTERS", 300)
+    held, loads, tokenise, network = [], [], preparation.tokenise, Loader.network
+    monkeypatch.setattr(
+        preparation, "tokenise", lambda *args: held.append(len(args[1])) or tokenise(*args)
+    )
+    monkeypatch.setattr(Loader, "network", lambda *args: loads.append(1) or network(*args))
+    data, llm = {"source": "rows.json", "unit": unit}, {"name": llama, "dtype": "float32"}
+    extract(data, llm=llm)
+    assert max(held) < sum(held) / 4 and len(loads) == 1
+    extracted = sum(held)
+    no_weights()
+    assert len(states(load_data(data, llm, device="cpu"))) == extracted
 
 
 def test_huge_channels_survive_bfloat16_and_are_refused_in_float16(tmp_path):

@@ -144,7 +144,11 @@ def test_every_signal_under_every_pooling_equals_a_plain_hooked_pass(kind):
 def test_a_saved_detector_reads_the_signal_and_pooling_that_it_was_trained_on(signal, pooling, cli):
     network = tiny.model(head_dim=16)  # its heads together are wider than a layer
     folder = tiny.save("model", network)
-    options = f"--llm.signal {signal} --probe l2lr --probe.pooling {pooling} --data.limit 20"
+    records = [
+        {"prompt": f"Who is {n}?", "response": "Ann", "hallucinated": n % 2} for n in range(40)
+    ]
+    Path("a.json").write_text(json.dumps(records))
+    options = f"--llm.signal {signal} --probe l2lr --probe.pooling {pooling} --data.source a.json"
     cli(*options.split(), "--llm.name", folder, "--llm.dtype", "float32", "--output", "run")
     detector = layermix.Detector.load("run")
     (site,) = detector.sites
@@ -153,7 +157,7 @@ def test_a_saved_detector_reads_the_signal_and_pooling_that_it_was_trained_on(si
     assert answer.score == pytest.approx(detector.score("Who wrote Emma?", answer.text)[0])
 
     detector.calibration = None  # which is flat where a model knows nothing
-    rows = [Row("Who wrote Emma?", "Jane Austen did"), Row("Where is Rome?", "In Spain")]
+    rows = [Row("Who wrote Emma?", "Jane Austen did"), Row("Name a city", "Rome")]
     pooled = [
         POOLINGS[pooling](plain_signals(network, row.ids)[site.layer, signal], row.start)
         for row in detector.model.encoder.encode(rows)

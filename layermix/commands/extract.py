@@ -1,20 +1,28 @@
 """Filling the activation cache."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
+
+import numpy as np
 
 from layermix.commands.job import Data, Job, JobOptions, Options, labelled
 from layermix.core.errors import InputError
 from layermix.core.options import coerce
+from layermix.core.sentences import sentence_rows
 from layermix.datamodules.folds import CrossValidation
 from layermix.detection.target import Target
 from layermix.llm.settings import LLMSettings
-from layermix.sources.settings import as_settings
+from layermix.sources.examples import Examples
+from layermix.sources.settings import DataSettings, as_settings
+from layermix.sources.unlabelled import Unlabelled, is_long
 
 if TYPE_CHECKING:
     from layermix.datamodules import ActivationDataModule
     from layermix.probes import Probe
+
+log = logging.getLogger(__name__)
 
 
 def extract(
@@ -26,14 +34,23 @@ def extract(
     slices: Sequence[str] = (),
     **options: Unpack[JobOptions],
 ) -> None:
-    """Fill the activation cache and stop. It takes the options of `train`, so that one config serves.
+    """Fill the activation cache and stop. It takes the options of `train`, so one config serves.
 
     Args:
         data: A path, a DataFrame, a Dataset or `DataSettings`.
         probe: What it reads is extracted too.
     """
-    job = Job.of(options)
-    datasets = job.datasets(as_settings(data))
+    job, source = Job.of(options), as_settings(data)
+    pieces: Iterator[Examples] = iter(())
+    if not source.limit and is_long(source):
+        pieces = _in_pieces(source)
+        if (first := next(pieces, None)) is None:
+            raise InputError(
+                f"{source.name}: every response is empty. Check --data.response_column."
+            )
+        datasets = [first, *(labelled(as_settings(other)) for other in job.others)]
+    else:
+        datasets = job.datasets(source)
     if any(examples.hidden is not None for examples in datasets):
         raise InputError("The source holds activations already. Train on it directly.")
 
@@ -42,7 +59,25 @@ def extract(
 
     template = make_probe(probe)
     prepared = Prepared.of(job, datasets, [template.pooling])
-    prepared.data(template.extra_sites(prepared.parts[0].supply()))
+    own, *others = prepared.parts
+    own.extract(template.extra_sites(own.supply()), pieces)
+    for other in others:
+        other.extract()
+
+
+def _in_pieces(settings: DataSettings) -> Iterator[Examples]:
+    """The rows of a long file, of which few are held at once. Their labels and groups are blank."""
+    source, done = Unlabelled(settings), 0
+    log.info("%s is long, so it is read in pieces. `train` will check its labels.", settings.name)
+    for _, read in source.pieces():
+        log.info("Rows %d to %d of %d", done + 1, done + len(read), source.count)
+        done += len(read)
+        rows = [row for row in read if row.answer]
+        if settings.unit == "sentence":
+            rows = [sentence for row in rows for sentence in sentence_rows(row)]
+        if rows:
+            blank = np.zeros(len(rows), np.int64), [""] * len(rows)
+            yield Examples(*blank, rows=rows, template=source.template)
 
 
 def load_data(

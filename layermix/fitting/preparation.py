@@ -1,7 +1,7 @@
 """From examples to a data module: tokenise the rows, and extract what is not cached."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -56,11 +56,18 @@ class TextReader:
     def units(self) -> Units:
         return units_of(self.rows, self.tokens)
 
-    def extract(self, sites: Sequence[Site], processes: Processes) -> None:
-        """The slow part: whatever the cache lacks, in one pass."""
+    def extract(
+        self, sites: Sequence[Site], processes: Processes, more: Iterable[Examples] = ()
+    ) -> None:
+        """The slow part: whatever the cache lacks, in one pass.
+
+        The rows of `more` are cached too, a piece at a time, before the weights are freed.
+        """
         if not self._filled.issuperset(sites):
             self._extraction.fill(sites, processes)
             self._filled.update(sites)
+            for piece in more:
+                TextReader(piece, self.model, self.root)._extraction.fill(sites, processes)
             self.model.unload()
 
     def read(self, sites: Sequence[Site]) -> Activations:
@@ -125,6 +132,11 @@ class Preparation:
         about = examples.labels.tolist(), examples.groups, examples.extras, examples.splits
         return digest((about, marks, self.origin, content.hexdigest()))
 
+    def extract(self, extra_sites: Sequence[Site] = (), more: Iterable[Examples] = ()) -> None:
+        """Cache what is lacking, and `extra_sites` in the same pass, for `more` rows as well."""
+        if self.reader:
+            self.reader.extract([*self.sites, *extra_sites], self.processes, more)
+
     def data(
         self,
         cv: CrossValidation | None = None,
@@ -132,10 +144,9 @@ class Preparation:
         others: Sequence[ActivationDataModule] = (),
         extra_sites: Sequence[Site] = (),
     ) -> ActivationDataModule:
-        """Extract what is not cached, and `extra_sites` in the same pass."""
+        """The data module, after whatever extraction it needs."""
         examples, reader = self.examples, self.reader
-        if reader:
-            reader.extract([*self.sites, *extra_sites], self.processes)
+        self.extract(extra_sites)
         splits = np.array(() if examples.splits is None else examples.splits, dtype=str)
         data = ActivationDataModule(
             reader.read(self.sites) if reader else self.imported,

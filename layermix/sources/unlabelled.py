@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,21 @@ from layermix.sources.arrays import holds_arrays, read_arrays
 from layermix.sources.cells import unpack
 from layermix.sources.columns import Texts, describe_columns, find_role, read_texts
 from layermix.sources.loading import one_response_a_row, source_records
-from layermix.sources.settings import TextColumns, as_settings
+from layermix.sources.settings import DataSettings, TextColumns, as_settings
 from layermix.sources.tables import Table, in_pieces
 from layermix.sources.writing import check_writable
 
 PIECE_ROWS, PIECE_CHARACTERS = 2048, 2**23
 
 log = logging.getLogger(__name__)
+
+
+def is_long(settings: DataSettings) -> bool:
+    """Whether a file or folder has too much text to be held at once. It is read only that far."""
+    if not settings.path or holds_arrays(settings.name):
+        return False
+    sizes = (len(str(one.record)) for one in source_records(settings, notify=log.debug))
+    return any(total > 4 * PIECE_CHARACTERS for total in accumulate(sizes))
 
 
 class Unlabelled:
@@ -29,6 +37,7 @@ class Unlabelled:
         count: How many rows it has, those with an empty response included.
         fields: Which of `prompt` and `context` it has columns for.
         unused: The columns that the model will not read.
+        template: What wraps each prompt in the plain format.
         hidden: (row, layer, width) for a file of activations, else None.
     """
 
@@ -40,6 +49,7 @@ class Unlabelled:
             raise InputError(f"{name} is not a file or a folder. Check the path.")
         self.hidden: Any = None
         self.fields: set[str] = set()
+        self.template = "{prompt}"
         if holds_arrays(name):
             self.hidden, self._arrays = read_arrays(name)
             self.count, self.unused = len(self._arrays), list(self._arrays.columns)
@@ -96,5 +106,6 @@ class Unlabelled:
         for table in in_pieces(self.settings.name, records, PIECE_ROWS, PIECE_CHARACTERS):
             table.columns = {n: table.columns.get(n, [None] * len(table)) for n in self._columns}
             table, recipe = one_response_a_row(table, self.settings)
+            self.template = recipe.template if recipe else self.template
             if len(table):
                 yield table, read_texts(table, self.settings if recipe else self._named)
