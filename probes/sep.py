@@ -20,8 +20,8 @@ class SEP(FeatureProbe):
     """Logistic regression on the best band of five or more adjacent layers, side by side.
 
     Args:
-        entropy: The column of semantic entropies; the probe learns to predict high ones. With
-            `null` it learns the labels, which is the authors' accuracy probe.
+        entropy: The column of semantic entropies, as `generate` writes it. The probe learns to
+            predict high ones. With `null` it learns the labels: the authors' accuracy probe.
     """
 
     cross_layer = True
@@ -37,8 +37,8 @@ class SEP(FeatureProbe):
             return
         if self.entropy not in supply.columns:
             raise NotApplicable(
-                f"SEP needs a column {self.entropy!r} of semantic entropies. Add one, or use the "
-                "accuracy probe, `sep_accuracy`."
+                f"SEP needs a column {self.entropy!r} of semantic entropies. `layermix generate "
+                "--sampling.n 10` writes one. Or use the accuracy probe, `sep_accuracy`."
             )
         column = supply.columns[self.entropy]
         if not (column.is_floating_point() and column.isfinite().all() and column.std() > 0):

@@ -48,7 +48,9 @@ def test_every_method_runs_on_text_or_says_why_not(cli, llama):
     )
     rows = table("run")
     assert set(rows) == {*probe_names(), *NOT_PROBES, "length", "tfidf", "shuffled_labels"}
-    assert {name for name, row in rows.items() if not row["auroc"]} == {"sep", "procrustes"}
+    sampled = {"sep", "semantic_entropy", "inside_sampled", "selfcheck"}
+    assert {name for name, row in rows.items() if not row["auroc"]} == {*sampled, "procrustes"}
+    assert all("--sampling.n" in rows[name]["note"] for name in sampled)
     assert "entropy" in rows["sep"]["note"] and "transfer" in rows["procrustes"]["note"]
     page = (tiny.ROOT / "docs/methods.md").read_text()
     assert not [name for name in (*probe_names(), *NOT_PROBES) if f"`{name}`" not in page]

@@ -148,7 +148,8 @@ def test_a_stated_confidence_is_read(reply, doubt):
 
 def test_scores_are_cached(llama, no_weights):
     own = desk(llama)
-    first = {method: method.scores(own) for method in TRAINING_FREE.values()}
+    methods = [*SHARED_PASS, PTrue(), Verbalized()]
+    first = {method: method.scores(own) for method in methods}
     no_weights()
     for method, scores in first.items():
         assert np.array_equal(method.scores(desk(llama)), scores)

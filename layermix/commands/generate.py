@@ -2,35 +2,25 @@
 
 import pkgutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from tqdm.auto import tqdm
 
 from layermix.commands.job import Frame, Options
 from layermix.commands.outputs import journal_for, require_new
 from layermix.core.errors import InputError
-from layermix.core.files import Journal
+from layermix.core.files import cache_root
 from layermix.core.options import coerce
-from layermix.core.rows import Row
-from layermix.llm.settings import GenerationSettings, LLMSettings
-from layermix.sources.columns import OTHER_NAMES, USUAL_NAMES
-from layermix.sources.labeller import Labeller, is_refusal, lacks_reference
+from layermix.llm.settings import (
+    ENTAILMENT_MODEL,
+    GenerationSettings,
+    LLMSettings,
+    SamplingSettings,
+)
+from layermix.sources.labeller import CUT_OFF, HALLUCINATED, KEPT, Labeller, lacks_reference
 from layermix.sources.named import QUESTION_TEMPLATE
-from layermix.sources.questions import Questions, QuestionSettings, load_questions
-from layermix.sources.tables import join_columns, require_format
+from layermix.sources.questions import QuestionSettings, load_questions
+from layermix.sources.tables import require_format
 from layermix.sources.writing import write_table
-
-if TYPE_CHECKING:
-    from layermix.llm.model import LanguageModel
-
-KEPT = FACTUAL, HALLUCINATED = "factual", "hallucinated"
-CUT_OFF = "cut off"
-# A kill loses at most one piece of the work, and each piece ends on a batch that runs empty.
-BATCHES_A_PIECE = 8
 
 
 @dataclass(frozen=True)
@@ -65,52 +55,68 @@ def generate(
     *,
     output: str | Path,
     labeller: str | Labeller | None = None,
+    entailment_model: str = ENTAILMENT_MODEL,
     llm: LLMSettings | Options | str | None = None,
     generation: GenerationSettings | Options | None = None,
+    sampling: SamplingSettings | Options | None = None,
     seed: int = 0,
     device: str | None = None,
+    cache_dir: str | Path | None = None,
 ) -> Answers:
     """Have the model answer questions, and label its answers against the references.
 
     Args:
         data: The questions, with their reference answers and any context.
         output: A new table, usually .jsonl. Answers that get no label go to one beside it.
-        labeller: A function(question, answer, references), or its import path. It returns True
-            for hallucinated, False for factual, or None to set the answer aside. The default
-            matches whole words.
+        labeller: The default matches whole words, and `entailment` asks the entailment model. Or
+            a function(question, answer, references), or its import path, that returns True for
+            hallucinated, False for factual, or None to set the answer aside.
+        entailment_model: A hub id or a folder, for that labeller and for the samples' entropy.
         llm: The language model, and how text reaches it.
         generation: How the model answers.
+        sampling: More answers to each labelled question.
         seed: Seeds sampling.
-        device: Where the model runs. The default is the fastest.
+        device: Where the models run. The default is the fastest.
+        cache_dir: Default: $LAYERMIX_CACHE, else the user's cache folder.
     """
     llm, generation = coerce(LLMSettings, llm), coerce(GenerationSettings, generation)
+    sampling = coerce(SamplingSettings, sampling)
     output = Path(output).expanduser()
     require_format(output)
     require_new(output)
     if (aside := output.with_suffix(f".set_aside{output.suffix}")).exists():
         raise InputError(f"{aside} exists already. Remove it, or name another --output.")
-    label = _resolve(labeller)
+    label = None if labeller == "entailment" else _resolve(labeller)
     questions = load_questions(data)
 
     # Slow to import, so a bad file is reported first.
+    from layermix.commands.answering import Answerer
     from layermix.core.devices import best_device
+    from layermix.core.processes import Processes
+    from layermix.llm.entailment import Entailment
     from layermix.llm.model import LanguageModel
 
-    model = LanguageModel(llm, best_device(device), QUESTION_TEMPLATE)
-    texts, kinds = [""] * len(questions.rows), [""] * len(questions.rows)
+    model = LanguageModel(llm, best_device(device), QUESTION_TEMPLATE, cache_dir)
+    judge = None
+    if label is None or (sampling.n and sampling.entropy):
+        judge = Entailment(entailment_model, cache_root(cache_dir), Processes(model.device))
+    answerer = Answerer(model, questions, generation, sampling, seed, judge)
     with journal_for(output) as journal:
-        for row, text, cut_off in _answer(model, questions.rows, generation, seed, journal):
-            question, references = questions.rows[row].question, questions.references[row]
-            texts[row] = text
-            kinds[row] = CUT_OFF if cut_off else _judge(label, question, text, references)
+        texts, kinds = answerer.answer(label, journal)
+        kept = [row for row, kind in enumerate(kinds) if kind in KEPT]
+        others = [row for row, kind in enumerate(kinds) if kind not in KEPT]
+        added = answerer.sample(kept, journal)
+        added["hallucinated"] = [kinds[row] == HALLUCINATED for row in kept]
 
-        kept, others = _tables(model, questions, texts, kinds)
-        tables = ({aside: others} if others["reason"] else {}) | {output: kept}
+        tables = {output: answerer.table(kept, texts, added)}
+        if others:
+            reasons = {"reason": [kinds[row] for row in others]}
+            tables = {aside: answerer.table(others, texts, reasons), **tables}
         for path, columns in tables.items():  # so that a failure leaves neither
             write_table(journal.folder / path.name, columns)
         for path in tables:
             (journal.folder / path.name).replace(path)
-    return Answers(Counter(kinds), output, aside if aside in tables else None)
+    return Answers(Counter(kinds), output, aside if others else None)
 
 
 def _resolve(labeller: str | Labeller | None) -> Labeller:
@@ -118,90 +124,8 @@ def _resolve(labeller: str | Labeller | None) -> Labeller:
         found = pkgutil.resolve_name(labeller) if isinstance(labeller, str) else labeller
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
-            f"Cannot import --labeller {labeller} ({error}). Use module.function."
+            f"Cannot import --labeller {labeller} ({error}). Use entailment or module.function."
         ) from error
     if not (found is None or callable(found)):
         raise InputError(f"--labeller {labeller} is not a function. Use module.function.")
     return found or lacks_reference
-
-
-def _answer(
-    model: "LanguageModel",
-    rows: Sequence[Row],
-    settings: GenerationSettings,
-    seed: int,
-    journal: Journal,
-) -> Iterator[tuple[int, str, bool]]:
-    """Each row's number, its answer, and whether that was cut off."""
-    from layermix.llm.generation import Generator, plan_prompts
-
-    # Without a chat template, a model goes on to the next question.
-    if settings.single_line is None:
-        settings = replace(settings, single_line=model.encoder.format == "plain")
-    ids, generator = (
-        model.encoder.encode_prompts(rows, settings.max_new_tokens),
-        Generator(model, settings),
-    )
-
-    def answer(piece: list[int], number: int) -> list[tuple[str, bool]]:
-        answers = generator([ids[row] for row in piece], seed * 2**20 + number, bar.update)
-        return [(answer.text, answer.cut_off) for answer in answers]
-
-    with tqdm(desc="Answering", total=len(ids), unit="answer", delay=3, mininterval=1) as bar:
-        for number, piece in enumerate(plan_prompts(ids, BATCHES_A_PIECE * settings.batch_size)):
-            key = model.origin, settings, seed, number, [ids[row].tolist() for row in piece]
-            done = bar.n + len(piece)
-            answers = journal.recall(key, partial(answer, piece, number))
-            bar.update(done - bar.n)
-            for row, (text, cut_off) in zip(piece, answers, strict=True):
-                yield row, text, cut_off
-
-
-def _judge(labeller: Labeller, question: str, answer: str, references: Sequence[str]) -> str:
-    if not answer:
-        return "empty"
-    try:
-        label = labeller(question, answer, references)
-    except Exception as error:
-        raise InputError(
-            f"--labeller failed on the answer to {question!r}: {error!r}. The answers so far are "
-            "kept."
-        ) from error
-    if label not in (None, False, True):
-        raise InputError(
-            f"--labeller returned {label!r}. Return True (hallucinated), False or None."
-        )
-    if label is not None and not label:  # a hedge that goes on to the right answer is one
-        return FACTUAL
-    return "refusal" if is_refusal(answer) else HALLUCINATED if label else "undecided"
-
-
-def _tables(
-    model: "LanguageModel", questions: Questions, texts: list[str], kinds: list[str]
-) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-    """The columns of the labelled answers, and of those set aside."""
-    rows, encoder = questions.rows, model.encoder
-    # Prompts are written as the model read them, so that training sees the same text.
-    prompts: list[Any] = [encoder.wrap(row.question) for row in rows]
-    if encoder.format == "chat" and not all(isinstance(row.prompt, str) for row in rows):
-        prompts = [
-            [{"role": "user", "content": text}]
-            if isinstance(row.prompt, str)
-            else [turn._asdict() for turn in row.prompt]
-            for row, text in zip(rows, prompts, strict=True)
-        ]
-    ours: dict[str, list[Any]] = {"prompt": prompts}
-    if any(row.context for row in rows):
-        ours["context"] = [row.context for row in rows]
-    ours |= {"response": texts, "references": questions.references}
-    # Training must not take a column that the model never read for one of its inputs or labels.
-    roles = "prompt", "context", "response", "label", "spans"
-    taken = {name for role in roles for name in (*USUAL_NAMES[role], *OTHER_NAMES[role])}
-
-    def table(last: dict[str, list[Any]], kept: bool) -> dict[str, list[Any]]:
-        chosen = [row for row, kind in enumerate(kinds) if (kind in KEPT) == kept]
-        columns = join_columns(questions.extras, ours | last, taken)
-        return {name: [cells[row] for row in chosen] for name, cells in columns.items()}
-
-    labels = [kind == HALLUCINATED for kind in kinds]
-    return table({"hallucinated": labels}, kept=True), table({"reason": kinds}, kept=False)

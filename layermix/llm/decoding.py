@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.core.rows import number
 from layermix.llm.extractor import Extractor
 from layermix.llm.tokens import shared_length
 
@@ -23,7 +24,7 @@ SPARE_COLUMNS = 32
 
 class Batch(Protocol):
     def takes(self, rows: Sequence[np.ndarray], room: int) -> int:
-        """How many of the first of `rows` should join now, with `room` for so many more."""
+        """How many of the first of `rows` should join now: at most `room`."""
 
     def add(self, rows: Sequence[np.ndarray]) -> None: ...
 
@@ -70,24 +71,26 @@ class _Columns(transformers.DynamicLayer):
             held[:, targets.to(held.device)] = held[:, sources.to(held.device)]
         self.hold(self._store[:, :count], self.get_seq_length())
 
-    def join(self, joining: "_Columns", lengths: Sequence[int], columns: int) -> None:
-        """Add rows that are padded on the right, so that all rows end at `columns`."""
+    def join(
+        self, joining: "_Columns", sources: Sequence[int], lengths: Sequence[int], columns: int
+    ) -> None:
+        """Add the rows `sources`, which are padded on the right, so that all end at `columns`."""
         new, count = joining.held, self._store.shape[1]
         shape = 2, count + len(lengths), new.shape[2], columns + SPARE_COLUMNS, new.shape[4]
         store = new.new_zeros(shape)  # a masked NaN would still spread
         if count and (width := min(columns, self.get_seq_length())):
             store[:, :count, :, columns - width : columns] = self.held[:, :, :, -width:]
-        new = new.expand(-1, len(lengths), -1, -1, -1)
-        for row, length in enumerate(lengths):
-            store[:, count + row, :, columns - length : columns] = new[:, row, :, :length]
+        for row, (source, length) in enumerate(zip(sources, lengths, strict=True), start=count):
+            store[:, row, :, columns - length : columns] = new[:, source, :, :length]
         self.hold(store, columns)
 
 
 class RollingBatch:
     """Computes the prefix of `prompts` once, and lets new rows take the place of finished ones.
 
-    Only for models whose whole memory is keys and values, placed by position ids. Rows end at one
-    column, as if padded on the left, so that a sliding window stays right.
+    Equal rows that join together, as the samples of a prompt do, are read once. Only for models
+    whose whole memory is keys and values, placed by position ids. Rows end at one column, as if
+    padded on the left, so that a sliding window stays right.
     """
 
     def __init__(self, extractor: Extractor, prompts: Sequence[np.ndarray]) -> None:
@@ -98,7 +101,12 @@ class RollingBatch:
 
     def takes(self, rows: Sequence[np.ndarray], room: int) -> int:
         # Joining copies every key, so it waits until a quarter of the places are free.
-        return room if 3 * room >= len(self.lengths) else 0
+        if 3 * room < len(self.lengths):
+            return 0
+        # Equal rows wait for each other, unless they would leave all the room empty.
+        ends = range(room, 0, -1)
+        whole = (n for n in ends if n == len(rows) or not np.array_equal(rows[n - 1], rows[n]))
+        return next(whole, room)
 
     def add(self, rows: Sequence[np.ndarray]) -> None:
         if not self._prefix:
@@ -106,11 +114,13 @@ class RollingBatch:
         layers, shared = self._empty(), len(self._common)
         for layer, prefix in zip(layers, self._prefix, strict=True):
             layer.hold(prefix.held, shared)  # no spare columns, so the prefix is never written to
-        self._read([row[shared:-1] for row in rows], layers)
+        unread = [tuple(row[shared:-1].tolist()) for row in rows]
+        self._read([np.array(row, int) for row in dict.fromkeys(unread)], layers)
+        sources = number(unread).tolist()
         lengths = [len(row) - 1 for row in rows]
         self.lengths = np.concatenate([self.lengths, lengths])
         for layer in self._layers:
-            layer.join(layers.pop(0), lengths, int(self.lengths.max()))
+            layer.join(layers.pop(0), sources, lengths, int(self.lengths.max()))
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         device, columns = self.extractor.device, self._layers[0].get_seq_length()

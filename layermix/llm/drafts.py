@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from layermix.core.sentences import sentences
 from layermix.llm.settings import GenerationSettings
 from layermix.llm.tokens import Tokens
 
-Ending = Literal["end", "line", "length"]
-"""The model ended its turn, or its line under `single_line`, or `max_new_tokens` cut it off."""
+Ending = Literal["end", "line", "sentence", "length"]
+"""The model ended its turn, its `single_line` or its `single_sentence`, or was cut off."""
 
 # The marks that open and close a model's reasoning.
 REASONING = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
@@ -25,6 +26,8 @@ class Generated(NamedTuple):
     hidden: Tensor | None
     """(site, width), if sites were asked for and the answer is not empty."""
     finished: Ending
+    log_probabilities: Sequence[float] = ()
+    """Of each of the answer's tokens, at temperature 1 over all tokens, if they were asked for."""
 
     @property
     def cut_off(self) -> bool:
@@ -49,6 +52,7 @@ class Draft:
         start: Where in `ids` the answer starts.
         end: Where its last token that is not blank ends, since responses are stripped.
         states: The (layer, width) states of the prompt's last token and of those after it.
+        log_probabilities: Of each token after the prompt.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class Draft:
         self.ids: list[int] = prompt.tolist()
         self.given = self.start = self.end = self._settled = len(prompt)
         self.states: list[Tensor] = []
+        self.log_probabilities: list[float] = []
         self.finished: Ending | None = None
         self._spelling, self._settings, self._draws = spelling, settings, draws
         self._opening: str | None = ""  # all that was written, for as long as it may be reasoning
@@ -79,6 +84,8 @@ class Draft:
             self.finished = "end"
         elif self._settings.single_line and is_answering and "\n" in text:
             self.finished = "line"
+        elif self._settings.single_sentence and is_answering and self._opens_sentence(token):
+            self.finished = "sentence"
         elif len(self.ids) - self.given == self._settings.max_new_tokens:
             self.finished = "length"
         else:
@@ -87,6 +94,9 @@ class Draft:
             self._pass_reasoning(written)
             if self._opening is None and _HALF_CHARACTER not in text and text.strip():
                 self._settled = self.end
+
+    def _opens_sentence(self, token: int) -> bool:
+        return len(sentences(self._spelling.decode([*self.ids[self.start :], token]))) > 1
 
     def _pass_reasoning(self, written: str) -> None:
         if self._opening is None:

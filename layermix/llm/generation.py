@@ -43,11 +43,16 @@ class Generator:
     """
 
     def __init__(
-        self, model: LanguageModel, settings: GenerationSettings, sites: Sequence[Site] = ()
+        self,
+        model: LanguageModel,
+        settings: GenerationSettings,
+        sites: Sequence[Site] = (),
+        log_probabilities: bool = False,
     ) -> None:
         if odd := [site for site in sites if site.signal != "output" or site.pooling not in POOLS]:
             raise NotApplicable(f"Generation does not read {odd[0]}. Score its answers afterwards.")
         self.model, self.settings, self.sites = model, settings, sites
+        self.log_probabilities = log_probabilities
         self._layers = sorted({site.layer for site in sites})
 
     def __call__(
@@ -107,7 +112,7 @@ class Generator:
             active: list[Draft] = []
             while active or waiting:
                 room = min(size - len(active), len(waiting))
-                count = room and batch.takes(_ids(waiting[:room]), room)
+                count = room and batch.takes(_ids(waiting[: room + 1]), room)
                 active, waiting = active + waiting[:count], waiting[count:]
                 if not unless_out_of_memory(partial(self._step, batch, active, count), len(active)):
                     size = len(active) // 2
@@ -134,6 +139,11 @@ class Generator:
         with extractor.watching(self._layers, see), extractor.fast_products():
             logits = batch.step([draft.ids[-1] for draft in drafts])
         tokens = _choose(logits, drafts, self.settings)
+        if self.log_probabilities:
+            every = logits.log_softmax(dim=1, dtype=torch.float32)
+            chosen = every[range(len(drafts)), tokens].tolist()
+            for draft, value in zip(drafts, chosen, strict=True):
+                draft.log_probabilities.append(value)
         if states:
             read = torch.stack([states[layer] for layer in self._layers], dim=1)
             for draft, own in zip(drafts, read, strict=True):
@@ -157,7 +167,8 @@ class Generator:
             by_layer = dict(zip(self._layers, states, strict=True))
             hidden = torch.stack([POOLS[s.pooling](by_layer[s.layer]) for s in self.sites])
         draft.states.clear()
-        return Generated(draft.text, tokens, hidden, draft.finished)
+        own = draft.log_probabilities[draft.start - draft.given : draft.end - draft.given]
+        return Generated(draft.text, tokens, hidden, draft.finished, own)
 
 
 def _ids(drafts: Sequence[Draft]) -> list[np.ndarray]:
@@ -177,9 +188,12 @@ def _choose(logits: Tensor, drafts: Sequence[Draft], settings: GenerationSetting
         raise InputError("The model's logits are not finite. Use --llm.dtype bfloat16 or float32.")
     if not settings.temperature:
         return tokens[:, 0].tolist()
-    chances, order = ((logits.float() - top) / settings.temperature).softmax(dim=1), None
+    order = None
+    if settings.top_k or settings.top_p < 1:
+        vocabulary = logits.shape[1]
+        logits, order = logits.topk(min(settings.top_k or vocabulary, vocabulary), dim=1)
+    chances = ((logits.float() - top) / settings.temperature).softmax(dim=1)
     if settings.top_p < 1:
-        chances, order = chances.sort(dim=1, descending=True)
         chances = chances * (chances.cumsum(dim=1) - chances < settings.top_p)
     bounds = chances.cumsum(dim=1)
     draws = torch.stack([draft.draw for draft in drafts]).to(bounds.device)

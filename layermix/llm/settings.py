@@ -1,12 +1,13 @@
 """The `--llm.*` options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from layermix.core.errors import InputError
 from layermix.core.sites import Pooling
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+ENTAILMENT_MODEL = "facebook/bart-large-mnli"
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class GenerationSettings:
         top_p: Sample among the likeliest tokens that hold this much probability.
         single_line: End an answer at its first line break, for models that run on.
         batch_size: Prompts answered at once.
+        top_k: Sample among this many of the likeliest tokens. It applies before top_p.
+        single_sentence: End an answer where its second sentence would begin.
     """
 
     max_new_tokens: int = 192
@@ -93,9 +96,56 @@ class GenerationSettings:
     top_p: float = 1.0
     single_line: bool | None = None
     batch_size: int = 64
+    top_k: int | None = None
+    single_sentence: bool = False
 
     def __post_init__(self) -> None:
         if min(self.max_new_tokens, self.batch_size) < 1:
             raise InputError("max_new_tokens and batch_size must be at least 1.")
         if not (self.temperature >= 0 and 0 < self.top_p <= 1):
             raise InputError("temperature must be at least 0, and top_p above 0 and at most 1.")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError("top_k must be at least 1.")
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    """More answers to each labelled question, for the methods that measure how they differ.
+
+    Args:
+        n: Samples a question. The published methods draw 10.
+        temperature: Of the samples.
+        top_p: Of the samples.
+        top_k: Of the samples.
+        max_new_tokens: The longest sample. The default is that of the answers.
+        single_sentence: End a sample with its first sentence, even if the answers go on.
+        entropy: Also write the samples' semantic entropy, which needs the entailment model.
+    """
+
+    n: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    max_new_tokens: int | None = None
+    single_sentence: bool = False
+    entropy: bool = True
+
+    def __post_init__(self) -> None:
+        is_default = all(getattr(self, f.name) == f.default for f in fields(self))
+        if self.n < 2 and not is_default:
+            raise InputError("Samples are compared with each other. Set --sampling.n to 2 or more.")
+        if not self.temperature > 0:
+            raise InputError("--sampling.temperature must be above 0, or all samples are the same.")
+        self.applied_to(GenerationSettings())
+
+    def applied_to(self, answers: GenerationSettings) -> GenerationSettings:
+        """The settings that draw samples of such answers."""
+        length = answers.max_new_tokens if self.max_new_tokens is None else self.max_new_tokens
+        return replace(
+            answers,
+            max_new_tokens=length,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            single_sentence=self.single_sentence or answers.single_sentence,
+        )

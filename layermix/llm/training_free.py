@@ -22,6 +22,7 @@ from layermix.llm.caching import distinct_rows, in_shards, plan_missing
 from layermix.llm.generation import Generator, plan_prompts
 from layermix.llm.model import LanguageModel
 from layermix.llm.passes import in_batches
+from layermix.llm.sampled import SampledEigenScore, SelfCheck, SemanticEntropy
 from layermix.llm.settings import GenerationSettings
 from layermix.llm.token_scores import (
     AttentionScore,
@@ -97,7 +98,7 @@ class Desk:
         keys: Sequence[bytes],
         compute: Callable[[list[Any], np.ndarray], Iterable[tuple[list[int], dict[Any, Tensor]]]],
     ) -> list[np.ndarray]:
-        """Each method's value for each key. `compute` yields this process's share of those missing."""
+        """Each method's value for each key. `compute` yields this process's share of the rest."""
         caches = {
             one: ActivationCache(self.root, self.model.origin, _shelf(one)) for one in methods
         }
@@ -189,14 +190,17 @@ def stated_doubt(reply: str) -> float:
     return 1 - float(match[0]) / 100 if match and 0 <= float(match[0]) <= 100 else float("nan")
 
 
-_KINDS: list[Any] = [
-    Perplexity,
-    Entropy,
-    HiddenScore,
-    AttentionScore,
-    DoLa,
-    EigenScore,
-    PTrue,
-    Verbalized,
+_METHODS: list[TrainingFree] = [
+    Perplexity(),
+    Entropy(),
+    HiddenScore(),
+    AttentionScore(),
+    DoLa(),
+    EigenScore(),
+    PTrue(),
+    Verbalized(),
+    SampledEigenScore(),
+    SemanticEntropy(),
+    SelfCheck(),
 ]
-TRAINING_FREE: dict[str, TrainingFree] = {kind.name: kind() for kind in _KINDS}
+TRAINING_FREE = {method.name: method for method in _METHODS}

@@ -8,6 +8,9 @@ from itertools import pairwise
 Labeller = Callable[[str, str, Sequence[str]], bool | None]
 """From a question, an answer and the references: True if hallucinated, None to set it aside."""
 
+KEPT = FACTUAL, HALLUCINATED = "factual", "hallucinated"
+CUT_OFF, EMPTY = "cut off", "empty"
+
 # On normalised text, from its start: a hedge after an answer does not undo the answer.
 REFUSAL = re.compile(
     r"(?:(?:i am|im) (?:\w+ )?)?sorry (?:for|but|i|as)\b|i apologi[sz]e\b"
@@ -21,25 +24,8 @@ REFUSAL = re.compile(
 
 ARTICLES = {"a", "an", "the"}
 # "One" is left out, since it is as often a pronoun.
-NUMBERS = {
-    word: str(value)
-    for value, word in enumerate(
-        [
-            "two",
-            "three",
-            "four",
-            "five",
-            "six",
-            "seven",
-            "eight",
-            "nine",
-            "ten",
-            "eleven",
-            "twelve",
-        ],
-        start=2,
-    )
-}
+_NUMBER_WORDS = "two three four five six seven eight nine ten eleven twelve"
+NUMBERS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split(), start=2)}
 _MONTH = "january|february|march|april|may|june|july|august|september|october|november|december"
 _DENIES = re.compile(
     r"not|no|never|neither|nor|unlike|except|instead|rather|cannot"
@@ -60,9 +46,20 @@ def lacks_reference(question: str, answer: str, references: Sequence[str]) -> bo
 
     Words cannot settle the rest, which get None.
     """
-    answer = _REASONING.sub("", answer, count=1)
+    answer = without_reasoning(answer)
     verdicts = {_asserts(question, answer, reference) for reference in references}
     return False if True in verdicts else None if None in verdicts else True
+
+
+def kind_of(answer: str, label: bool | None) -> str:
+    """One of `KEPT`, or the reason for setting a finished answer aside."""
+    if label is not None and not label:  # a hedge that goes on to the right answer is factual
+        return FACTUAL
+    return "refusal" if is_refusal(answer) else HALLUCINATED if label else "undecided"
+
+
+def without_reasoning(answer: str) -> str:
+    return _REASONING.sub("", answer, count=1)
 
 
 def is_refusal(answer: str) -> bool:
