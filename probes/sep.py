@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layermix.core.errors import InputError, NotApplicable
+from layermix.core.errors import NotApplicable
 from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.batches import Batch, States
@@ -42,8 +42,8 @@ class SEP(FeatureProbe):
             )
         column = supply.columns[self.entropy]
         if not (column.is_floating_point() and column.isfinite().all() and column.std() > 0):
-            raise InputError(
-                f"Column {self.entropy!r} must hold a number in every row, not all equal."
+            raise NotApplicable(
+                f"SEP needs a number in every row of column {self.entropy!r}, not all equal."
             )
 
     def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -22,10 +23,10 @@ from layermix.llm.generation import Generator
 from layermix.llm.meanings import cluster, inconsistency, lack_references, semantic_entropy
 from layermix.llm.sampled import SampledEigenScore, SelfCheck, SemanticEntropy
 from layermix.llm.sampling import answer_each
-from layermix.llm.settings import GenerationSettings, SamplingSettings
+from layermix.llm.settings import ENTAILMENT_MODEL, GenerationSettings, SamplingSettings
 from layermix.llm.training_free import Desk
 from tests import tiny
-from tests.test_generation import ENDS, prompts, questions, records, say  # noqa: F401
+from tests.test_generation import CASES, ENDS, prompts, questions, records, say  # noqa: F401
 
 SAMPLED = ["semantic_entropy", "inside_sampled", "selfcheck"]
 
@@ -307,3 +308,19 @@ def test_generated_samples_reach_sep_and_the_sampled_methods(nli, cli, no_classi
     no_classifier()
     again = compare("selfcheck").predictions
     assert again["selfcheck"].tolist() == outcome.predictions["selfcheck"].tolist()
+
+
+def test_equal_entropies_cost_a_comparison_nothing_but_sep(llama):
+    frame = pd.DataFrame({"text": [f"row {n}" for n in range(40)], "hallucinated": [0, 1] * 20})
+    outcome = layermix.compare(frame.assign(entropy=0.69), methods=["sep"], llm=llama)
+    assert not outcome.failed and "not all equal" in outcome.results["not_applicable"]["sep"]
+
+
+@pytest.mark.slow
+def test_the_real_entailment_model_knows_denials_and_paraphrases():
+    judge = Entailment(ENTAILMENT_MODEL, Path("cache"), Processes())
+    cases = records(CASES / "labeller.jsonl")
+    found = lack_references([(c["question"], c["response"], c["answer"]) for c in cases], judge)
+    assert found == [case["right"] != "factual" for case in cases]
+    samples = ["Jane Austen wrote it.", "Mark Twain wrote it.", "It was written by Jane Austen."]
+    assert cluster(["Who wrote Emma?"], [samples], judge)[0].tolist() == [0, 1, 0]

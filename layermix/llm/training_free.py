@@ -80,17 +80,17 @@ class Desk:
 
     def passed(self, tokens: Sequence[Tokens], methods: Sequence[OfPass]) -> list[np.ndarray]:
         """The scores of `methods`, from one forward pass that they share."""
+        keys = [row.key() for row in tokens]
+        progress = "Scoring without labels" if self.processes.is_first else None
 
         def compute(needed: list[Any], missing: np.ndarray) -> Iterable[tuple[list[int], Any]]:
-            extractor, progress = self.model.extractor, "Scoring without labels"
+            extractor = self.model.extractor
             plan = partial(extractor.plan, tokens, by_row=False)
             batches = self.processes.share(plan_missing(plan, distinct_rows(keys), missing))
             scores = partial(token_scores, extractor, tokens, methods=needed)
-            return in_batches(
-                scores, tokens, batches, progress if self.processes.is_first else None
-            )
+            return in_batches(scores, tokens, batches, progress)
 
-        return self.cached(methods, keys := [row.key() for row in tokens], compute)
+        return self.cached(methods, keys, compute)
 
     def cached(
         self,
@@ -102,7 +102,6 @@ class Desk:
         caches = {
             one: ActivationCache(self.root, self.model.origin, _shelf(one)) for one in methods
         }
-
         lacks = self.processes.on_first(
             lambda: [caches[one].missing(keys, ONE_VALUE, verify=True) for one in methods]
         )
@@ -154,25 +153,19 @@ class Verbalized:
 
     def scores(self, desk: Desk) -> np.ndarray:
         settings = GenerationSettings(max_new_tokens=self.max_new_tokens)
-        prompts = desk.model.encoder.bare().encode_prompts(
-            desk.asking(self.question), self.max_new_tokens
-        )
+        generate, encoder = Generator(desk.model, settings), desk.model.encoder.bare()
+        prompts = encoder.encode_prompts(desk.asking(self.question), self.max_new_tokens)
         keys = [Tokens(ids, len(ids)).key() for ids in prompts]
 
         def answers(_: list[Any], missing: np.ndarray) -> Iterator[tuple[list[int], Any]]:
-            distinct, generate = np.array(distinct_rows(keys)), Generator(desk.model, settings)
-            planned = (
-                distinct[b]
-                for b in plan_prompts([prompts[n] for n in distinct], settings.batch_size)
-            )
-            batches = desk.processes.share(
-                [batch[missing[batch]] for batch in planned if missing[batch].any()]
-            )
+            # All rows are planned, so that a resumed run has the batches of an unbroken one.
+            distinct = distinct_rows(keys)
+            planned = plan_prompts([prompts[row] for row in distinct], settings.batch_size)
+            needed = ([distinct[at] for at in batch if missing[distinct[at]]] for batch in planned)
+            batches = desk.processes.share([rows for rows in needed if rows])
             for rows in tqdm(batches, "Asking", delay=3, disable=not desk.processes.is_first):
-                doubts = [
-                    stated_doubt(answer.text) for answer in generate([prompts[row] for row in rows])
-                ]
-                yield rows.tolist(), {self: torch.tensor(doubts)}
+                replies = generate([prompts[row] for row in rows])
+                yield rows, {self: torch.tensor([stated_doubt(reply.text) for reply in replies])}
 
         (doubts,) = desk.cached([self], keys, answers)
         if silent := np.isnan(doubts).sum():
