@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-gpu lint
 
 install: .venv/installed
 
@@ -25,3 +25,8 @@ lint: install
 
 test-slow: install
 	$(BIN)/python -m pytest --quiet -m slow
+
+# Without a GPU, the tests run under its rules and the benchmark is small.
+test-gpu: install
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --quiet tests/test_cuda.py
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu

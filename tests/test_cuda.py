@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from layermix import Detector
+from layermix.commands.methods import probe_names
 from layermix.core.processes import Processes
 from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
@@ -22,7 +23,7 @@ from layermix.studies import STUDIES
 from tests import tiny
 from tests.pretend_gpu import CPU, CUDA, pretend_gpu
 from tests.test_extraction import read
-from tests.test_probes import NAMES, OF_TEXT, bundled, everywhere, supplied
+from tests.test_probes import NAMES, bundled, everywhere, supplied
 from tests.test_signals import POOLINGS, grounded_rows
 
 CARDS = torch.cuda.device_count()
@@ -128,7 +129,9 @@ def test_the_main_job_equals_the_cpus(devices, cli, job):
     assert tiny.scores("gpu") == pytest.approx(tiny.scores("cpu"), abs=2e-3)
 
 
-@pytest.mark.parametrize("probe", ["layermix_plus", "mlp", *sorted(OF_TEXT)])
+@pytest.mark.parametrize(
+    "probe", ["layermix_plus", "mlp", *sorted(set(probe_names()) - set(NAMES))]
+)
 def test_a_detector_from_the_gpu_answers_as_it_does_on_the_cpu(probe, cli, job):
     assert "cuda" in cli(*job, "--probe", probe, "--output", "run")
     prompt, response, context = "Where is it?", "It is in Oslo. Or in Rome.", "It lies in Lima."
@@ -148,7 +151,9 @@ def test_a_detector_from_the_gpu_answers_as_it_does_on_the_cpu(probe, cli, job):
 def test_the_commands_of_a_saved_detector_equal_the_cpus(cli, job, trained):
     given = "--detector", trained
     for device in ("cpu", "cuda"):
-        cli("score", "rows.json", *given, "--device", device, "--output", f"{device}.csv")
+        cli(
+            "score", "--input", "rows.json", *given, "--device", device, "--output", f"{device}.csv"
+        )
         rows = "--data.source", "rows.json"
         cli("evaluate", *given, *rows, "--device", device, "--output", f"evaluated/{device}")
         own = "--trainer.accelerator", device, "--cache_dir", f"{device}-cache"

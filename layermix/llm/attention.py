@@ -146,7 +146,9 @@ class RowAttention:
             step = max(1, CHUNK_WEIGHTS // (len(query) * len(path)))
             for first in range(plain, len(path), step):
                 end = min(first + step, len(path))
-                weights = _weights(query[:, path[first:end]], keys[:, :end], rule)
+                # A slice where it can be, since a list of places makes a GPU wait.
+                places = slice(slot + first, slot + end) if first >= shared else path[first:end]
+                weights = _weights(query[:, places], keys[:, :end], rule)
                 if end > seen:
                     self.observers[index](
                         layer, max(first, seen), weights[:, max(seen - first, 0) :]
@@ -171,12 +173,14 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, rule: _Rule) -> Tensor
         mask = ~_unseen(count, total, rule.window, queries.device)
     elif count < total:  # a few idle queries cost less than a mask
         queries = F.pad(queries, (0, 0, total - count, 0))
+    if not queries.is_cpu:  # with a mask or in float32, no fused CUDA kernel takes grouped heads
+        keys, values = (x.repeat_interleave(len(queries) // len(x), dim=0) for x in (keys, values))
     output = F.scaled_dot_product_attention(
         *(part[None] for part in (queries, keys, values)),
         attn_mask=mask,
         is_causal=mask is None,
         scale=rule.scaling,
-        enable_gqa=True,
+        enable_gqa=len(keys) < len(queries),
     )
     return output[0, :, -count:]
 

@@ -100,7 +100,10 @@ class Reading:
         """One for each row, if any site needs attention weights."""
         if signals := {site.signal for site in self.sites}.intersection(FROM_ATTENTION):
             self._attended = list(map(partial(Attended, signals, self.device), self.rows))
-        return [attended.see for attended in self._attended]
+        return [partial(self._show, attended) for attended in self._attended]
+
+    def _show(self, attended: Attended, layer: int, first: int, weights: Tensor) -> None:
+        attended.see(layer, first, weights.to(self.device))  # the layer may lie on another GPU
 
     def see(self, layer: int, signal: str, values: Tensor) -> None:
         """Take a signal of every token in the layout, as (..., width)."""
