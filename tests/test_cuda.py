@@ -157,9 +157,9 @@ def test_the_commands_of_a_saved_detector_equal_the_cpus(cli, job, trained):
         rows = "--data.source", "rows.json"
         cli("evaluate", *given, *rows, "--device", device, "--output", f"evaluated/{device}")
         own = "--trainer.accelerator", device, "--cache_dir", f"{device}-cache"
-        cli("extract", *job, *own)
-        assert "Extracting" not in cli("adapt", *given, *job, *own, "--output", f"adapted/{device}")
-        assert "float32" in cli("cache", "list", *own[2:])
+        assert f"({device}" in cli("extract", *job, *own)
+        assert " 48 " in cli("cache", "list", *own[2:])
+        cli("adapt", *given, *job, *own, "--output", f"adapted/{device}")
     cpu, gpu = ([float(r["score"]) for r in tiny.read_csv(f"{d}.csv")] for d in ("cpu", "cuda"))
     assert gpu == pytest.approx(cpu, abs=1e-3)
     for folder in ("evaluated", "adapted"):
