@@ -1,6 +1,7 @@
 """The LightningDataModule over cached activations."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -16,9 +17,12 @@ from layermix.datamodules.activations import Activations, cut
 from layermix.datamodules.batches import Batch, Batches, OneBatch, States, columns_of
 from layermix.datamodules.folds import CrossValidation
 from layermix.datamodules.units import Units
+from layermix.numerics.outliers import FAR, wild_rows
 
 DATASET = "__dataset"
 OWN = ("hidden", "windows", "owners", "sentences", "token_labels")  # a batch's own names
+
+log = logging.getLogger(__name__)
 
 
 class Reader(Protocol):
@@ -102,6 +106,8 @@ class ActivationDataModule(LightningDataModule):
         self.labels, self.groups = self.columns["labels"].numpy(), self.columns["groups"].numpy()
         self._order = Order(activations.sites)
         self._joined: ActivationDataModule | None = None
+        self._split: tuple[np.ndarray, np.ndarray] | None = None
+        self._reported: set[int] = set()  # shared by all subsets, so that a row is named once
 
     @property
     def supply(self) -> Supply:
@@ -130,7 +136,7 @@ class ActivationDataModule(LightningDataModule):
     def subset(self, train_rows: Any, predict_rows: Any = None) -> Self:
         """The same data, training on `train_rows` and predicting `predict_rows`, else the rest."""
         other, rows = copy.copy(self), np.arange(len(self.labels))
-        other.train_rows = rows[train_rows]
+        other.train_rows, other._split = rows[train_rows], None
         rest = predict_rows is None
         other.predict_rows = np.delete(rows, other.train_rows) if rest else rows[predict_rows]
         return other
@@ -148,6 +154,7 @@ class ActivationDataModule(LightningDataModule):
         joined = ActivationDataModule(
             activations, labels, groups, {DATASET: dataset}, self.cv, self.seed, self.reader
         )
+        joined._reported = self._reported
         return joined.subset(np.r_[self.train_rows, np.flatnonzero(dataset)], self.predict_rows)
 
     def inner_folds(self) -> np.ndarray:
@@ -156,18 +163,40 @@ class ActivationDataModule(LightningDataModule):
             self.labels, self.groups, self.train_rows, self.cv, self.seed, self.validation
         )
 
+    def tame_rows(self, sites: Sequence[Site]) -> np.ndarray:
+        """The training rows, less any whose states at `sites` are wild."""
+        rows = self.train_rows
+        if sites[0].pooling == "tokens":
+            return rows
+        chunks = self.holding(sites).chunks(sites, rows)
+        is_wild = wild_rows(chunks, self.columns["labels"][rows]).numpy()
+        if new := sorted(set(rows[is_wild].tolist()) - self._reported):
+            self._reported.update(new)
+            log.warning(
+                "No probe learns from row%s %s (counted from 0): the states there lie over %d "
+                "times as far out as the others'. Such rows are still tested.",
+                "s" * (len(new) > 1),
+                ", ".join(map(str, new[:10])) + (f" and {len(new) - 10} more" if new[10:] else ""),
+                FAR,
+            )
+        return rows[~is_wild]
+
     def serve(self, order: Order) -> "ActivationDataModule":
         """Set what the loaders give. Returns the data that the training batches come from."""
         self._joined = self.with_others() if order.with_others and self.others else None
         self._order = self._training._order = order
+        self._split = None
         return self._training
 
     def split(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that the served probe learns from, and the training rows that choose its epoch."""
-        if self._order.batch_size is None or not self._order.validates:
-            return self.train_rows, self.train_rows[:0]
-        chosen = np.flatnonzero(self.inner_folds() == 0)
-        return np.setdiff1d(self.train_rows, chosen), chosen
+        """The rows that the served probe learns from, and those that choose its epoch."""
+        if self._split is None:
+            rows = self.tame_rows(self._order.sites)
+            is_chosen = np.zeros(len(rows), bool)
+            if self._order.batch_size and self._order.validates:
+                is_chosen = self.inner_folds()[rows] == 0
+            self._split = rows[~is_chosen], rows[is_chosen]
+        return self._split
 
     def batches(
         self,
@@ -196,7 +225,7 @@ class ActivationDataModule(LightningDataModule):
 
     def val_dataloader(self) -> Batches | list[Batch]:
         # Every process gets all of it: shares padded to equal length would repeat rows.
-        if len(rows := self._training.split()[1]):
+        if self._order.batch_size and len(rows := self._training.split()[1]):
             return self._training.batches(self._order.sites, rows, self._device, reused=True)
         return [] if self.trainer and self.trainer.state.fn == "fit" else self.test_dataloader()
 

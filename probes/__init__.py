@@ -1,9 +1,11 @@
 """Probes: LightningModules that see hidden states, never text or a language model."""
 
+from layermix.probes.attention_pooling import AttentionPooling
 from layermix.probes.base import Probe
 from layermix.probes.ccs import CCS
 from layermix.probes.checkpoints import load_checkpoint
 from layermix.probes.clap import CLAP
+from layermix.probes.classifier import Classifier
 from layermix.probes.covariance import CovFisher
 from layermix.probes.daft import DAFT
 from layermix.probes.depth import CLDP, ICR, MSTP, RESIDE, Concat, Trajectory
@@ -44,7 +46,9 @@ __all__ = [
     "SVD",
     "TSV",
     "AllLayers",
+    "AttentionPooling",
     "BlockUpdate",
+    "Classifier",
     "CohensD",
     "Concat",
     "ContrastivePCA",

@@ -70,6 +70,8 @@ class Probe(Configured, LightningModule):
     """The inverse penalty of the L2-LR that ranks layers for this probe."""
     fixed_scale: bool = False
     """Whether its logits mean the same in every fit, so that calibration need not rescale them."""
+    storable: bool = True
+    """False if only a pickle could hold it. It is then never written to a file."""
     chooses_precision: bool = True
     """False where the Trainer's precision was asked for, and is not just its default."""
     next_plan: Plan | None = None
@@ -97,6 +99,11 @@ class Probe(Configured, LightningModule):
 
     def require_storable(self) -> None:
         """Raise if it cannot be saved as a detector."""
+        if not self.storable:
+            raise InputError(
+                "This probe cannot be saved: only a pickle could hold it, and opening one can run "
+                "any code. Evaluate it with `layermix compare`."
+            )
 
     def extra_sites(self, supply: Supply) -> list[Site]:
         """What it reads beyond the pooled states that every run extracts."""
@@ -114,9 +121,9 @@ class Probe(Configured, LightningModule):
             return [named_layers(sites)[self.layer]]
         if self.layer is not None:
             return [site for site in sites if site.layer == self.layer]
-        return (
-            sites if self.cross_layer or len(sites) == 1 else scorer(sites, self.ranking_C).best(1)
-        )
+        if self.cross_layer or len(sites) == 1:
+            return sites
+        return scorer(sites, self.ranking_C).best(1)
 
     def select(self, data: ActivationDataModule, scorer: LayerScorer) -> Plan:
         """Choose from the training rows alone. It changes nothing."""
@@ -139,12 +146,8 @@ class Probe(Configured, LightningModule):
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
         # No hook comes before Lightning turns an unset `max_epochs` into 1,000.
-        if (
-            trainer
-            and trainer.state.fn == "fit"
-            and trainer.max_epochs is None
-            and trainer.max_steps < 0
-        ):
+        is_unbounded = trainer and trainer.max_epochs is None and trainer.max_steps < 0
+        if trainer and is_unbounded and trainer.state.fn == "fit":
             trainer.fit_loop.max_epochs = self.epochs
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
@@ -216,6 +219,7 @@ class Probe(Configured, LightningModule):
         return plain({"format_version": FORMAT_VERSION, "probe": self, **about, "origin": origin})
 
     def restore(self, description: dict[str, Any]) -> None:
+        self.require_storable()
         self.sites = [Site(*site) for site in description["sites"]]
         self.width, self.depth = description["width"], description["depth"]
         self.origin = description["origin"] and Origin(**description["origin"])
@@ -225,20 +229,27 @@ class Probe(Configured, LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["layermix"] = self.describe()
+        if not self.storable:
+            checkpoint["state_dict"] = {}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         description = migrated(checkpoint["layermix"], "The checkpoint")
         trainer = self._trainer
         # Under SLURM, Lightning loads an `hpc_ckpt` unasked, whichever fit left it.
-        if trainer and (trainer.state.fn == "fit" or "hpc_ckpt" in str(trainer.ckpt_path)):
-            if description["trained_on"] not in (None, self.trained_on):
-                raise InputError(
-                    f"{trainer.ckpt_path} was trained on other rows than this probe, which would leak "
-                    "them. Remove it, or give each fit its own `default_root_dir`."
-                )
+        resumes = trainer and (trainer.state.fn == "fit" or "hpc_ckpt" in str(trainer.ckpt_path))
+        if trainer and resumes and description["trained_on"] not in (None, self.trained_on):
+            raise InputError(
+                f"{trainer.ckpt_path} was trained on other rows than this probe, which would leak "
+                "them. Remove it, or give each fit its own `default_root_dir`."
+            )
         self.restore(description)
         if trainer:
             self._order(trainer.datamodule)  # type: ignore[attr-defined]
+
+
+def one_a_layer(sites: Sequence[Site]) -> list[Site]:
+    """Every layer, under the first pooling."""
+    return [site for site in sites if site.pooling == sites[0].pooling]
 
 
 def named_layers(sites: Sequence[Site]) -> dict[str, Site]:

@@ -28,6 +28,7 @@ INHERITED = (
     "batch_size",
     "balanced",
     "validates",
+    "storable",
     "learns_from_others",
     "automatic_optimization",
 )
@@ -74,15 +75,21 @@ class LayerMix(Learner, SolvedProbe):
         for path, member in zip(paths, members, strict=True):
             if what := difference(member.origin, member.width, first.origin, first.width):
                 raise InputError(
-                    f"{path} and {paths[0]} differ in their {what}. Members must read the same model "
-                    "in the same text format."
+                    f"{path} and {paths[0]} differ in their {what}. Members must read the same "
+                    "model in the same text format."
                 )
         mix = cls()
         mix._adopt(members, [1.0] * len(members))
         return mix.eval()
 
     def check(self, supply: Supply) -> None:
-        self.template.check(supply)
+        template = self.template
+        template.check(supply)
+        if template.extra_sites(supply):
+            raise InputError(
+                f"{type(template).__name__} reads sites of its own, so LayerMix cannot give it a "
+                "layer. Use it alone."
+            )
 
     def select(self, data: ActivationDataModule, scorer: LayerScorer) -> Plan:
         self.check(data.supply)

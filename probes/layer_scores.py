@@ -15,10 +15,12 @@ from tqdm.auto import tqdm
 from layermix.core.processes import Processes
 from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
-from layermix.datamodules.batches import room_on
+from layermix.datamodules.batches import States, room_on
 from layermix.numerics.metrics import auroc
 from layermix.numerics.mixing import block_update
 from layermix.numerics.solver import ROUGH, TOLERANCE, fit_path
+from layermix.numerics.standardised import Chunks
+from layermix.probes.features import Features
 
 MOST_ROWS = 20_000
 
@@ -64,6 +66,19 @@ class LayerScores(NamedTuple):
         return [self.sites[index] for index in sorted(ranked[:count])]
 
 
+class _Job(NamedTuple):
+    site: Site
+    Cs: tuple[float, ...]
+    updates: bool
+
+
+class _Scored(NamedTuple):
+    areas: list[np.ndarray]
+    """For each partition, (C, fold) AUROC."""
+    logits: np.ndarray
+    """(C, partition, row)"""
+
+
 class LayerScorer:
     """Scores sites under the first of its partitions, or the one that `under` names.
 
@@ -87,13 +102,10 @@ class LayerScorer:
     ) -> None:
         self.data, self.processes = data, processes or Processes()
         self.labels = data.labels if labels is None else labels
-        self._partitions, self._chosen, self._most_rows = (
-            list(partitions),
-            0,
-            most_rows or MOST_ROWS,
-        )
-        self._solved: dict[tuple[Site, float, bool, bool], tuple[list[np.ndarray], np.ndarray]] = {}
-        self._problems: list[_Problems] = []
+        self._partitions, self._chosen = list(partitions), 0
+        self._most_rows = most_rows or MOST_ROWS
+        self._solved: dict[_Job, _Scored] = {}
+        self._problems: list[_Problems] = []  # made on first use, and shared by all copies
 
     def under(self, partition: int) -> Self:
         other = copy.copy(self)
@@ -111,49 +123,50 @@ class LayerScorer:
         self, sites: Sequence[Site], Cs: Sequence[float], updates: bool = False
     ) -> list[LayerScores]:
         """Scores at each C. With `updates`, of what each site's block adds, under all poolings."""
-        if lacking := [
-            s for s in sites if any((s, C, updates, len(Cs) > 1) not in self._solved for C in Cs)
-        ]:
-            solve = partial(self._solve, self.processes.share(lacking), Cs, updates)
-            for share in self.processes.each(solve):
+        jobs = [_Job(site, tuple(Cs), updates) for site in sites]
+        if lacking := [job for job in jobs if job not in self._solved]:
+            for share in self.processes.each(partial(self._solve, self.processes.share(lacking))):
                 self._solved.update(share)
-        found = [[self._solved[site, C, updates, len(Cs) > 1] for site in sites] for C in Cs]
+        found = [self._solved[job] for job in jobs]
         return [
             LayerScores(
                 list(sites),
-                np.stack([areas[self._chosen] for areas, _ in own]),
-                np.stack([logits[self._chosen] for _, logits in own]),
+                np.stack([own.areas[self._chosen][index] for own in found]),
+                np.stack([own.logits[index, self._chosen] for own in found]),
             )
-            for own in found
+            for index in range(len(Cs))
         ]
 
-    def _solve(self, sites: Sequence[Site], Cs: Sequence[float], updates: bool) -> dict:
-        data, device, solved = self.data, self.processes.device, {}
+    def _solve(self, jobs: Sequence[_Job]) -> dict[_Job, _Scored]:
+        """Of jobs that differ only in their site."""
+        if not jobs:
+            return {}
+        device, Cs = self.processes.device, jobs[0].Cs
         if not self._problems:
-            partitions = self._partitions or [Partition.within(data)]
+            partitions = self._partitions or [Partition.within(self.data)]
             self._problems.append(_Problems(self.labels, self._sampled(partitions), device))
-        (problems,), activations = self._problems, data.activations
+        (problems,), together = self._problems, 1
         # A CPU is fastest with one layer in its cache, a GPU with as many as fit.
-        floats = (6 if updates else 3) * activations.width + 8 * problems.trains.shape[1] * len(Cs)
-        together = min(room_on(device), 2**33) // (4 * len(problems.rows) * floats)
-        together = max(1, together) if device.type == "cuda" else 1
+        if device.type == "cuda":
+            rows, width = self._features(jobs[0]).shape
+            floats = rows * (3 * width + 8 * problems.trains.shape[1] * len(Cs))
+            together = max(1, min(room_on(device), 2**33) // (4 * floats))
 
-        def read(site: Site) -> Tensor:
-            reads = update_sites(site.layer, activations.sites) if updates else [site]
-            hidden = activations.read(reads, problems.rows, pin=device.type == "cuda").to(device)
-            return block_update(hidden) if updates else hidden[:, 0]
-
-        quiet = not self.processes.is_first
-        for start in tqdm(range(0, len(sites), together), "Scoring layers", disable=quiet, delay=3):
-            batch = sites[start : start + together]
-            hidden = torch.stack(list(map(read, batch))) if len(batch) > 1 else read(batch[0])[None]
-            for C, (areas, logits) in zip(Cs, problems.solve(hidden, Cs), strict=True):
-                for site, area, held_out in zip(batch, areas, logits, strict=True):
-                    solved[site, C, updates, len(Cs) > 1] = (
-                        np.split(area, problems.firsts[1:]),
-                        held_out,
-                    )
+        solved, quiet = {}, not self.processes.is_first
+        for start in tqdm(range(0, len(jobs), together), "Scoring layers", disable=quiet, delay=3):
+            batch = jobs[start : start + together]
+            features = list(map(self._features, batch))
+            hidden = (
+                torch.stack([f.whole() for f in features]) if batch[1:] else features[0].matrix()
+            )
+            solved |= dict(zip(batch, problems.solve(hidden, Cs), strict=True))
         return solved
+
+    def _features(self, job: _Job) -> Features:
+        activations = self.data.activations
+        sites = update_sites(job.site.layer, activations.sites) if job.updates else [job.site]
+        states = States(activations, sites, self._problems[0].rows, self.processes.device)
+        return Features(states, block_update if job.updates else lambda hidden: hidden[:, 0])
 
     def _sampled(self, partitions: Sequence[Partition]) -> Sequence[Partition]:
         groups, rows = self.data.groups, len(self.labels)
@@ -165,11 +178,8 @@ class LayerScorer:
         sampled = [
             Partition(np.where(kept, folds, -1), among & kept) for folds, among in partitions
         ]
-        if any(
-            np.ptp(self.labels[test]) == 0 if test.any() else True
-            for p in sampled
-            for test in p.tests
-        ):
+        tests = (test for partition in sampled for test in partition.tests)
+        if any(len(np.unique(self.labels[test])) < 2 for test in tests):
             return partitions
         log.info("Layers are chosen on a sample of %d of the %d rows.", kept.sum(), rows)
         return sampled
@@ -194,26 +204,31 @@ class _Problems:
         folds = np.stack([partition.folds[self.rows] for partition in partitions])
         # (partition, row): the problem that tests each row, or -1.
         judges = np.where(folds >= 0, self.firsts[:, None] + folds, -1)
-        self.labels, self.trains, self.judges = (
+        # Rows outside a partition are an outer fold's test rows, which must not guide its fits.
+        visible = np.repeat([partition.among for partition in partitions], counts, axis=0)
+        self.labels, self.trains, self.visible, self.judges = (
             torch.from_numpy(part).to(device)
-            for part in (labels[self.rows], trains[:, self.rows].T, judges)
+            for part in (labels[self.rows], trains[:, self.rows].T, visible[:, self.rows].T, judges)
         )
         # (problem, most test rows), padded with -1: ranking all rows would cost five times more.
         tested = [torch.from_numpy(np.flatnonzero(test)) for test in tests[:, self.rows]]
         self.tested = pad_sequence(tested, True, -1).to(device)
 
-    def solve(self, hidden: Tensor, Cs: Sequence[float]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each C, (site, problem) AUROC and (site, partition, row) logits, from (site, row, width)."""
-        found = []
+    def solve(self, hidden: Tensor | Chunks, Cs: Sequence[float]) -> list[_Scored]:
+        """Each site's scores, from (site, row, width), or from the matrix of one site."""
         # A grid only serves to choose among fits, and what is chosen is then fitted anew.
-        for fit in fit_path(
-            hidden, self.labels, self.trains, Cs, ROUGH if len(Cs) > 1 else TOLERANCE
-        ):
-            logits = fit.logits.mT
+        tolerance, areas, held_out = ROUGH if len(Cs) > 1 else TOLERANCE, [], []
+        for fit in fit_path(hidden, self.labels, self.trains, Cs, tolerance, self.visible):
+            logits = fit.logits.mT.reshape(-1, *self.trains.T.shape)  # (site, problem, row)
             tested = logits.take_along_dim(self.tested.clamp_min(0)[None], dim=2)
-            areas = auroc(tested, self.labels[self.tested], self.tested >= 0)
+            areas.append(auroc(tested, self.labels[self.tested], self.tested >= 0))
             own = logits.take_along_dim(self.judges.clamp_min(0)[None], dim=1)
-            held_out = np.full((*own.shape[:2], self.count), np.nan, np.float32)
-            held_out[..., self.rows] = own.masked_fill_(self.judges < 0, torch.nan).cpu().numpy()
-            found.append((areas.cpu().double().numpy(), held_out))
-        return found
+            held_out.append(own.masked_fill_(self.judges < 0, torch.nan))
+        scored = []
+        for area, found in zip(torch.stack(areas, 1), torch.stack(held_out, 1), strict=True):
+            placed = np.full((*found.shape[:2], self.count), np.nan, np.float32)
+            placed[..., self.rows] = found.cpu().numpy()
+            scored.append(
+                _Scored(np.split(area.cpu().double().numpy(), self.firsts[1:], 1), placed)
+            )
+        return scored

@@ -9,8 +9,10 @@ from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch, States
 from layermix.numerics.scaler import Scaler
 from layermix.numerics.solver import fit_logistic
+from layermix.numerics.standardised import Chunks
 from layermix.probes.base import PAPER_C, Layer, Probe
 from layermix.probes.configured import require_positive
+from layermix.probes.features import Features
 from layermix.probes.seeds import seeded
 
 
@@ -56,7 +58,7 @@ class Logistic(nn.Module):
         return self.linear(self.scaler(features)).squeeze(1)
 
     @torch.no_grad()
-    def fit(self, features: Tensor, labels: Tensor, C: float) -> None:
+    def fit(self, features: Tensor | Chunks, labels: Tensor, C: float) -> None:
         fit = fit_logistic(features, labels, None, C)
         self.scaler.mean.copy_(fit.mean[:, 0])
         self.scaler.scale.copy_(fit.scale[:, 0])
@@ -91,7 +93,7 @@ class FeatureProbe(SolvedProbe):
 
     def solve(self, states: States, batch: Batch) -> None:
         self.learn(states, batch["labels"])
-        self.head.fit(torch.cat(list(map(self.features, states.chunks()))), batch["labels"], self.C)
+        self.head.fit(Features(states, self.features).matrix(), batch["labels"], self.C)
 
 
 class L2LR(FeatureProbe):

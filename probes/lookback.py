@@ -3,6 +3,7 @@
 from layermix.core.errors import NotApplicable
 from layermix.core.sites import Site
 from layermix.datamodules.module import Supply
+from layermix.probes.base import one_a_layer
 from layermix.probes.linear import FeatureProbe
 
 
@@ -19,7 +20,7 @@ class LookbackLens(FeatureProbe):
         super().__init__(C)
 
     def candidates(self, available: list[Site]) -> list[Site]:
-        return [site for site in available if site.pooling == available[0].pooling]
+        return one_a_layer(available)
 
     def check(self, supply: Supply) -> None:
         if not (supply.reader and supply.reader.attends):

@@ -28,7 +28,8 @@ class NeuralProbe(Learner):
         batch_size: Rows per step on each rank.
         epochs: The most to train, unless `--trainer.max_epochs` says otherwise.
         patience: Stop after so many epochs with no better one. `null` never stops early.
-        half_precision: Train in bfloat16 where the hardware has it. `--trainer.precision` overrides it.
+        half_precision: Train in bfloat16 where the hardware has it, unless `--trainer.precision`
+            says otherwise.
     """
 
     best_by: ClassVar[str] = "auroc"

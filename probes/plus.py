@@ -9,7 +9,8 @@ from torch import Tensor
 from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
 from layermix.numerics.mixing import block_update
-from layermix.probes.base import Member, Plan
+from layermix.numerics.outliers import tame
+from layermix.probes.base import Member, Plan, one_a_layer
 from layermix.probes.configured import require_positive
 from layermix.probes.ensemble import LayerMix
 from layermix.probes.layer_scores import LayerScorer, update_sites
@@ -43,7 +44,7 @@ class LayerMixPlus(LayerMix):
         self.size, self.grid = members, sorted(set(grid))
 
     def candidates(self, available: list[Site]) -> list[Site]:
-        return [site for site in available if site.pooling == available[0].pooling]
+        return one_a_layer(available)
 
     def select(self, data: ActivationDataModule, scorer: LayerScorer) -> Plan:
         available, pool = data.activations.sites, []
@@ -57,9 +58,8 @@ class LayerMixPlus(LayerMix):
                 pool += [(kind, C, read) for read in reads]
                 logits.append(scores.logits)
         rows = ~np.isnan(logits[0][0])
-        weights = stack(
-            np.concatenate([part[:, rows] for part in logits]), data.labels[rows], self.size
-        )
+        held_out = np.concatenate([part[:, rows] for part in logits])
+        weights = stack(held_out, data.labels[rows], self.size)
         return [
             Member(kind(C, pooling=sites[0].pooling), sites, weight)
             for (kind, C, sites), weight in zip(pool, weights.tolist(), strict=True)
@@ -72,6 +72,7 @@ class LayerMixPlus(LayerMix):
 
 def stack(logits: np.ndarray, labels: np.ndarray, most: int) -> np.ndarray:
     """(candidate,) weights, at most `most` of them positive, for (candidate, row) `logits`."""
+    logits = tame(logits)
     spread = logits.std(axis=1, dtype=np.float64).clip(min=1e-9)
     z = (logits - logits.mean(axis=1, keepdims=True)) / spread[:, None]
     # Candidates are highly correlated: without a ridge the weights would follow the noise.

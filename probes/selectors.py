@@ -62,9 +62,10 @@ class CohensD(TopK):
     def select(
         self, data: ActivationDataModule, sites: list[Site], scorer: LayerScorer, C: float
     ) -> dict[Site, float]:
-        labels, sizes = data.columns["labels"][data.train_rows], {}
+        rows = data.tame_rows(sites)
+        labels, sizes = data.columns["labels"][rows], {}
         for site in sites:
-            x = data.activations.read([site], data.train_rows)[:, 0]
+            x = data.activations.read([site], rows)[:, 0]
             x = Scaler.of(x)(x)
             sizes[site] = max(cohens_d(x @ mean_shift(x, labels), labels), 1e-6)
         chosen = sorted(sorted(sites, key=sizes.__getitem__, reverse=True)[: self.k])

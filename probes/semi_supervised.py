@@ -51,14 +51,15 @@ class HaloScope(SolvedProbe):
     def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         if self.layer is not None:
             return super().choose_sites(data, scorer)
-        labels = data.columns["labels"]
-        rows = data.train_rows[split_labelled(labels[data.train_rows], self.labelled)[0].numpy()]
+        labels, sites = data.columns["labels"], self.candidates(data.activations.sites)
+        rows = data.tame_rows(sites)
+        rows = rows[split_labelled(labels[rows], self.labelled)[0].numpy()]
 
         def merit(site: Site) -> float:
             x = data.activations.read([site], rows)[:, 0].float()
             return float((auroc(memberships(x, x), labels[rows]) - 0.5).abs().max())
 
-        return [max(self.candidates(data.activations.sites), key=merit)]
+        return [max(sites, key=merit)]
 
     def build(self) -> None:
         self.scaler, self.network = Scaler(1, self.width), self._new_network()

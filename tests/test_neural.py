@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,13 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 from torch.nn import functional as F
 
+import layermix
+from layermix import Detector, InputError, LLMSettings
+from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule, batches
+from layermix.datamodules.activations import Activations, Block
 from layermix.numerics.scaler import Scaler
-from layermix.probes import CLAP, L2LR, MLP, NODE, LayerMix
+from layermix.probes import CLAP, L2LR, MLP, NODE, AttentionPooling, LayerMix
 from layermix.probes.base import Member
 from layermix.probes.clap import contrastive_loss
 from tests import tiny
@@ -183,3 +188,51 @@ def test_mixed_precision_finds_a_shift_beside_a_huge_channel(name):
     hidden += 1e4
     options = {"precision": "bf16-mixed", "max_epochs": 4}
     assert held_out_auroc(bundled(name), hidden, labels, train=200, **options) > 0.85
+
+
+def one_telling_token(rows=600):
+    """Responses of 5 to 29 tokens. One token of each stands out, and only it shows the label."""
+    random, labels = np.random.default_rng(0), np.arange(rows) % 2
+    counts = random.integers(5, 30, rows)
+    offsets = np.cumsum([0, *counts])
+    tokens = random.normal(size=(offsets[-1], 8)).astype(np.float32)
+    telling = offsets[:-1] + random.integers(counts)
+    tokens[telling, 0], tokens[telling, 1] = 6, 2 * labels - 1
+    sites = [Site(0, "tokens")]
+    places = np.stack([0 * counts, offsets[:-1], counts], axis=1)
+    held = Activations([Block(sites, torch.from_numpy(tokens)[None])], places, sites)
+    units = SimpleNamespace(
+        batch=lambda own: {"owners": torch.tensor(np.repeat(np.arange(len(own)), counts[own]))}
+    )
+    reader = SimpleNamespace(depth=1, units=units, read=lambda _: held)
+    means = np.add.reduceat(tokens, offsets[:-1]) / counts[:, None]
+    return ActivationDataModule(means[:, None], labels, reader=reader).subset(np.arange(400))
+
+
+def test_attention_pooling_finds_the_one_token_that_the_mean_drowns():
+    data = one_telling_token()
+    pooled, mean = (fit_predict(probe, data) for probe in (AttentionPooling(lr=0.05), L2LR()))
+    assert roc_auc_score(data.labels[400:], pooled) > 0.97
+    assert roc_auc_score(data.labels[400:], mean) < 0.75
+    with pytest.raises(InputError, match="sites of its own"):
+        fit(LayerMix(AttentionPooling()), data)
+
+
+def test_attention_pooling_keeps_rows_apart_and_takes_a_long_rows_best_window():
+    probe, (a, b, *windows) = placed(AttentionPooling(), layers=1), torch.randn(4, 3, 1, 8)
+    torch.nn.init.normal_(probe.network.weight)
+    batch = {"hidden": torch.cat([a[:2], b]), "owners": torch.tensor([0, 0, 1, 1, 1])}
+    assert torch.allclose(probe.judge(batch)[0], torch.cat([probe(a[:2]), probe(b)]), atol=1e-5)
+    found = probe.judge(batch | {"windows": {1: torch.cat(windows)}})[0][1]
+    assert torch.allclose(found, min(map(probe, [b, *windows])), atol=1e-5)
+
+
+def test_a_saved_attention_pooling_detector_scores_text_as_training_did(llama):
+    source, llm = tiny.save_grounded(), LLMSettings(llama, dtype="float32")
+    probe, cv = AttentionPooling(epochs=2), {"folds": 2, "inner_folds": 2}
+    run = layermix.train(source, probe=probe, llm=llm, cv=cv)
+    data, detector = layermix.load_data(source, llm), Detector.load(run.folder, "cpu")
+    rows = data.reader.rows
+    found = detector.score(*zip(*((r.prompt, r.response, r.context) for r in rows), strict=True))
+    assert detector.sites == [Site(1, "tokens")] and found.std() > 0
+    assert found == pytest.approx(detector.calibration(predict(detector.probe, data)), abs=1e-4)

@@ -160,7 +160,7 @@ def test_a_fit_with_a_wild_row_is_the_fit_without_it(row, factor, streamed):
     found = fit_logistic(Chunked(x, 64) if streamed else x, labels, None, 0.01).logits[others, 0]
     expected = model.decision_function(x[others].double().numpy())
     assert found.numpy() == pytest.approx(expected, abs=5e-3)
-    assert wild_rows(x).nonzero().tolist() == [[row]]
+    assert wild_rows(x[:, None].split(64), labels).nonzero().tolist() == [[row]]
 
 
 def test_a_rare_class_that_lies_far_off_is_not_wild():
@@ -262,7 +262,7 @@ def test_no_operator_is_used_that_deterministic_cuda_refuses():
             fit = fit_logistic(source, labels, masks, 0.01)
         auroc(fit.logits.T, labels, masks.T)
         unit_ranks(x[:, 0])
-        z = Scaler.of(x)(x)[~wild_rows(x)][6:]
+        z = Scaler.of(x)(x)[~wild_rows([x[:, None]], labels)][6:]
         algebra.principal_axes(z, 2)
         directions.fisher(z, labels[7:])
         for direction in ("partial_least_squares", "contrast", "generalised_contrast"):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,14 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 
+import layermix
 from layermix import DataSettings, LLMSettings, load_data
 from layermix.core.rows import Row
 from layermix.datamodules import ActivationDataModule
+from layermix.datamodules.folds import CrossValidation
 from layermix.llm.model import LanguageModel
 from layermix.llm.steering import steered_log_probabilities
+from layermix.probes import MLP
 from layermix.sources.examples import Examples, load_examples
 from layermix.studies import STUDIES, Lab, StudySettings
 from layermix.studies.transfer import procrustes
@@ -71,7 +75,8 @@ def test_layers_finds_a_band_and_that_its_members_add_up():
     rules, counts = found["layer_rules"].set_index("rule"), areas(found["layer_counts"], "k")
     assert set(areas(found["layers"], "layer").nlargest(3).index) == {1, 2, 3}
     assert (counts[1], counts[3]) == pytest.approx(norm.cdf(np.sqrt([1 / 2, 3 / 2])), abs=0.04)
-    assert rules.loc["Last layer", "p_bonferroni"] == pytest.approx(8 * 2 / 1001)
+    last = rules.loc["Last layer"]
+    assert 0 < last.p_bonferroni == pytest.approx(8 * last.p_value, abs=0) and last.p_value < 1e-3
 
 
 def test_regularization_is_scikit_learns_sweep():
@@ -311,3 +316,62 @@ def test_all_writes_one_page_that_stands_alone_and_keeps_text_as_text(cli, llama
 def test_a_mistake_is_reported_first(cli, llama, no_weights, args, message):
     no_weights()
     assert message in cli("study", *args, "--llm.name", llama, status=2)
+
+
+def test_the_documented_python_example_runs(llama, monkeypatch, capsys):
+    monkeypatch.setattr("layermix.load_data", partial(load_data, llm=LLMSettings(llama)))
+    exec(tiny.documented("docs/studies.md", "Lab.of"), {})
+    assert "Oracle layer" in capsys.readouterr().out
+
+
+def test_a_users_probe_joins_transfer_and_label_efficiency():
+    """An MLP solves an XOR, so its figures cannot be those of a linear probe."""
+    hidden, labels = xor(1, rows=700)
+    other = ActivationDataModule(hidden[400:], labels[400:])
+    data = ActivationDataModule(
+        hidden[:400], labels[:400], cv=CrossValidation(folds=2), others=[other]
+    )
+    lab = Lab.of(data, probe=MLP(lr=0.02, epochs=4, batch_size=32))
+    found = STUDIES["transfer"](lab)
+    assert found["transfer"]["your_probe"].min() > 0.95 and found["transfer"]["l2lr"].max() < 0.6
+    (plot,) = (table.plot for table in found.tables if table.name == "transfer_adaptation")
+    assert (plot.y, plot.beside.y) == ("target_rows_alone", "with_the_source")
+    curve = areas(STUDIES["label_efficiency"](lab)["label_efficiency"], ["probe", "labels"])
+    assert curve["Your MLP", 200] > 0.95 and curve["L2-LR", 200] < 0.6
+
+
+def test_the_head_map_is_each_heads_own_regression(llama):
+    llm = LLMSettings(llama, dtype="float32", signal="heads")
+    run = layermix.study(["layers"], {"source": "facts", "limit": 40}, llm=llm)
+    found, data = (
+        areas(run["heads"], ["layer", "head"]),
+        load_data({"source": "facts", "limit": 40}, llm),
+    )
+    assert len(found) == tiny.LAYERS * 4 and (run.folder / "figures/heads.png").exists()
+    folds = PredefinedSplit(Lab.of(data).evaluation.outer.folds)
+    for layer, head in [(0, 3), (2, 1)]:
+        x = data.to_numpy()[:, layer, 8 * head : 8 * head + 8]
+        expected = cross_val_score(reference(1e-3), x, data.labels, cv=folds, scoring="roc_auc")
+        assert found[layer, head] == pytest.approx(expected.mean(), abs=5e-3)
+
+
+@pytest.mark.parametrize("unit", ["response", "sentence"])
+def test_the_studies_carry_a_context_and_controls_shows_the_probe_without_it(llama, unit):
+    source = {"source": tiny.save_grounded(), "unit": unit}
+    options = {"llm": LLMSettings(llama, dtype="float32"), "cv": {"folds": 2, "inner_folds": 2}}
+    settings = {"layer": 2, "random_directions": 0, "questions": 2}
+    run = layermix.study(["all"], source, probe="mean_shift", study=settings, **options)
+    assert set(run.results["not_applicable"]) - {"transfer", "scaling"} == (
+        {"steering"} if unit == "sentence" else set()
+    )
+    rows = [json.loads(line) for line in Path(source["source"]).read_text().splitlines()]
+    Path("blind.json").write_text(json.dumps([row | {"context": ""} for row in rows]))
+    blind = layermix.study(
+        ["controls"], source | {"source": "blind.json"}, study=settings, **options
+    )
+    checks, alone = areas(run["controls"], "check"), areas(blind["controls"], "check")
+    assert checks["L2-LR without the context"] == pytest.approx(alone["L2-LR"], abs=5e-3)
+    assert abs(checks["L2-LR"] - alone["L2-LR"]) > 5e-3
+    assert {"Your MeanShift without the context", "Word overlap with the context"} < set(
+        checks.index
+    )

@@ -181,6 +181,27 @@ def save_planted(path="planted.npz", **options):
     return path
 
 
+def save_grounded(path="grounded.jsonl"):
+    """Pairs of two-sentence answers to a context. In the wrong one, the last word is not in it."""
+    rows, cities = [], ["Rome", "Paris", "Lima", "Oslo"]
+    for number in range(48):
+        pair, is_wrong = divmod(number, 2)
+        said, true = cities[(pair + is_wrong) % 4], cities[pair % 4]
+        response = f"Box {pair} is red. It is in {said}."
+        start = response.index(said)
+        rows.append(
+            {
+                "prompt": f"Where is box {pair}?",
+                "context": f"Box {pair} is red. It is in {true}.",
+                "response": response,
+                "spans": [[start, start + len(said)]] * is_wrong,
+                "task": "ab"[pair % 2],
+            }
+        )
+    Path(path).write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
 def read_csv(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

@@ -1,7 +1,6 @@
 """The work of `compare`: choosing the methods, and giving each its turn."""
 
 import dataclasses
-import json
 import logging
 import time
 import traceback
@@ -26,7 +25,7 @@ from layermix.fitting.evaluation import Evaluation, baseline_scores
 from layermix.fitting.fitter import Fitter, code_of
 from layermix.fitting.preparation import TextReader
 from layermix.llm.training_free import TRAINING_FREE, Desk, OfPass, TrainingFree
-from layermix.probes import L2LR, Probe
+from layermix.probes import L2LR, Classifier, Probe
 from layermix.probes.configured import instantiate
 from layermix.reporting.comparison import RESAMPLES, comparison
 from layermix.reporting.dashboard import log_folds
@@ -53,45 +52,54 @@ def choose_methods(
 ) -> tuple[dict[str, Method], str]:
     """The methods by name, and the name of the reference."""
     known, title = [*probe_names(), *SPECIAL, *TRAINING_FREE], title.lower()
-    is_own = (
-        reference.lower() in ("probe", title) and own.spec() != bundled_probe("layermix").spec()
-    )
-    reference = "layermix" if reference == "probe" and not is_own else reference
-    for name in [*methods, *skip, *method_args, *([] if is_own else [reference])]:
+    default = bundled_probe("layermix")
+    is_own = reference.lower() in ("probe", title) and own.spec() != default.spec()
+    if reference == "probe" and not is_own:
+        reference = "layermix"
+    leading = [] if is_own else [reference]
+    for name in [*methods, *skip, *method_args, *leading]:
         if name not in (*known, *CONTROLS, "all") and "." not in name:
             raise InputError(f"There is no method named {name!r}. Choose from {', '.join(known)}.")
-    listed = [
-        one for name in methods for one in (known if name == "all" else [name]) if one not in skip
-    ]
-    names = [name for name in [*([] if is_own else [reference]), *listed] if name not in CONTROLS]
-    chosen = {name: _method(name, method_args.get(name, {}), matched_C) for name in names}
+    if reference in ("all", "shuffled_labels"):
+        raise InputError(f"--reference takes one method that scores the rows, not {reference}.")
+    listed = [one for name in methods for one in (known if name == "all" else [name])]
+    names = [*leading, *(name for name in listed if name not in skip)]
+    chosen = {
+        name: _method(name, method_args.get(name, {}), matched_C)
+        for name in names
+        if name not in CONTROLS
+    }
     if unused := [name for name in method_args if not chosen.get(name)]:
         raise InputError(f"--method_args names {unused[0]}, which takes none in this comparison.")
-    probes = {"layermix": bundled_probe("layermix")} | {
-        n: m for n, m in chosen.items() if isinstance(m, Probe)
-    }
-    if (
-        name := next((n for n, probe in probes.items() if probe.spec() == own.spec()), None)
-    ) is None:
-        name = f"your_{title}" if title in (*chosen, *CONTROLS, *SPECIAL, *TRAINING_FREE) else title
-        chosen[name] = own
-    return chosen, name if is_own else reference
+    if own.spec() == default.spec():
+        return chosen, reference
+    for name, method in chosen.items():
+        if isinstance(method, Probe) and method.spec() == own.spec():
+            return chosen, name if is_own else reference
+    name = f"your_{title}" if title in (*chosen, *CONTROLS, *SPECIAL, *TRAINING_FREE) else title
+    return chosen | {name: own}, name if is_own else reference
 
 
 def _method(name: str, arguments: Mapping[str, Any], matched_C: float | None) -> Method:
+    if name in SPECIAL:
+        return None
     try:
-        if name in SPECIAL or name in TRAINING_FREE:
-            return (
-                None if name in SPECIAL else dataclasses.replace(TRAINING_FREE[name], **arguments)
-            )  # type: ignore[type-var]
-        spec = make_probe(name).spec()
-        if matched_C is not None:
-            spec = json.loads(
-                json.dumps(spec), object_hook=lambda d: d | {"C": matched_C} if "C" in d else d
-            )
+        if name in TRAINING_FREE:
+            return dataclasses.replace(TRAINING_FREE[name], **arguments)  # type: ignore[type-var]
+        probe = make_probe(name)
+        if isinstance(probe, Classifier):
+            return probe.changed(arguments, matched_C)
+        spec = _with_C(probe.spec(), matched_C) if matched_C is not None else probe.spec()
         return instantiate(spec | {"init_args": spec["init_args"] | dict(arguments)})
     except (TypeError, AttributeError) as error:
         raise InputError(f"--method_args does not suit {name}: {error}") from error
+
+
+def _with_C(spec: Any, C: float) -> Any:
+    """With every C in it replaced, a member's too."""
+    if not isinstance(spec, dict):
+        return spec
+    return {key: C if key == "C" else _with_C(value, C) for key, value in spec.items()}
 
 
 @dataclass

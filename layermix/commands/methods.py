@@ -10,7 +10,8 @@ from lightning.pytorch import Trainer
 
 from layermix.commands.config_files import BUNDLED, YAML, read_yaml
 from layermix.core.errors import InputError, causes
-from layermix.probes import Probe
+from layermix.probes import Classifier, Probe
+from layermix.probes.classifier import estimator_class, is_estimator
 from layermix.probes.configured import instantiate
 
 # What a run controls itself, or what would make it evaluate on only some of the rows.
@@ -43,6 +44,8 @@ def make_probe(probe: Any, flags: Sequence[str] = ()) -> Probe:
     """From a probe, a name, a YAML file, an import path or a mapping, and `--probe.*` flags."""
     if isinstance(probe, Probe):
         return probe
+    if is_estimator(probe) and not isinstance(probe, type):
+        return Classifier.like(probe)
     if not isinstance(probe, str | Path | Mapping):
         raise InputError(
             f"`probe` takes a name such as 'layermix_plus', or a probe such as MLP(), not {probe!r}."
@@ -63,6 +66,8 @@ def spelled_out(probe: Any) -> Any:
         return probe
     if str(probe).endswith(YAML):
         return spelled_out(read_yaml(probe))
+    if "." in str(probe) and estimator_class(str(probe)):
+        return Classifier(str(probe)).spec()
     return {"class_path": probe} if "." in str(probe) else bundled_probe(str(probe)).spec()
 
 

@@ -34,21 +34,20 @@ def study(
         names: geometry, layers, regularization, sparsity, linearity, label_efficiency, controls,
             transfer, steering or scaling. `all` runs those that apply.
         data: A path, a DataFrame, a Dataset or `DataSettings`.
-        probe: One of your own, to join `transfer` and `label_efficiency`.
+        probe: One of your own, to join `transfer`, `label_efficiency` and `controls`.
     """
     job, source, settings = Job.of(options), as_settings(data), coerce(StudySettings, study)
     settings = replace(settings, names=tuple(words(names) or settings.names))
     if not settings.names or not set(settings.names) <= {*STUDIES, "all"}:
         raise InputError(
-            f"Name a study, as in `layermix study geometry`. Choose from {', '.join(STUDIES)} or all."
+            "Name a study, as in `layermix study geometry`. Choose from "
+            f"{', '.join(STUDIES)} or all."
         )
     if settings.models and set(settings.names) == {"scaling"}:  # so that no other model is fetched
         job = replace(job, llm=replace(job.llm, name=settings.models[0], revision=None))
     datasets = job.datasets(source)
     if any(own.splits is not None for own in datasets):
-        log.info(
-            "Studies run on folds of the training and validation rows. The test rows are left out."
-        )
+        log.info("Studies run on folds of the training and validation rows, without the test rows.")
         datasets = [
             own if own.splits is None else replace(own.take(own.splits != "test"), splits=None)
             for own in datasets

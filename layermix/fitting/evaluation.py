@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from layermix.core.processes import Processes
 from layermix.core.rows import Row
 from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
@@ -40,10 +41,8 @@ class Folds(NamedTuple):
         among: np.ndarray | None = None,
     ) -> Self:
         """Cross-validation of all rows, or of those `among` them."""
-        among, folds = (
-            np.ones(len(labels), bool) if among is None else among,
-            np.full(len(labels), -1),
-        )
+        among = np.ones(len(labels), bool) if among is None else among
+        folds = np.full(len(labels), -1)
         folds[among] = cv.assign(labels[among], groups[among], cv.folds, seed)
         return cls.around(Partition(folds, among), labels, groups, cv, seed)
 
@@ -103,24 +102,22 @@ class Evaluation:
         self._whole = LayerScorer(data, [folds.outer], fitter.processes, most_rows=np.inf)
 
     def curve(self, sites: Sequence[Site], C: float, nested: bool = True) -> LayerScores:
-        """L2-LR at each site on the outer folds. If `nested`, the inner ones are solved with them."""
+        """L2-LR at each site on the outer folds. If `nested`, the inner ones are solved too."""
         is_whole = len(self.data.labels) <= layer_scores.MOST_ROWS
         return (self.scorer if nested and is_whole else self._whole)(sites, C)
 
     def cross_validate(self, probe: Probe, name: str = "", standardise: bool = False) -> HeldOut:
-        """Choose layers and train on each fold's training rows alone, then predict its test rows."""
+        """Choose layers and train on each fold's training rows alone, and predict the rest."""
         (logits, standardised), tokens = np.full((2, len(self.data.labels)), np.nan), None
         probes = []
         for fold, (train, test) in enumerate(zip(self.outer.trains, self.outer.tests, strict=True)):
             data, title = self.data.subset(train, test), f"{name}/fold_{fold}".lstrip("/")
-            probes.append(
-                fitted := self.fitter.fit(probe, data, self.scorer.under(fold + 1), title)
-            )
+            fitted = self.fitter.fit(probe, data, self.scorer.under(fold + 1), title)
+            probes.append(fitted)
             logits[test], found = self.fitter.predict(fitted, data)
             if found is not None and data.reader:
-                tokens = (
-                    np.full(len(data.reader.units.ranges), np.nan) if tokens is None else tokens
-                )
+                if tokens is None:
+                    tokens = np.full(len(data.reader.units.ranges), np.nan)
                 tokens[data.reader.units.tokens(data.predict_rows)] = found
             if standardise:
                 mean, deviation = self.spread(fitted, data.train_rows)
@@ -129,7 +126,7 @@ class Evaluation:
         return HeldOut(logits, standardised, tokens, probes)
 
     def read_off(self, mix: LayerMix, nested: bool = True) -> np.ndarray:
-        """The logits of `cross_validate` for a mix of L2-LR, whose members the layer curve has fitted."""
+        """The logits of `cross_validate` for a mix of L2-LR, read off the layer curve's fits."""
         curve = self.curve(mix.candidates(self.data.activations.sites), mix.ranking_C)
         logits = np.full(len(self.data.labels), np.nan)
         for fold, (train, test) in enumerate(zip(self.outer.trains, self.outer.tests, strict=True)):
@@ -160,7 +157,8 @@ class Evaluation:
         labels, random = data.labels.copy(), np.random.default_rng([data.seed, draw])
         for fold in np.unique(folds):
             labels[folds == fold] = random.permutation(labels[folds == fold])
-        scorer = LayerScorer(data, [self.outer], most_rows=np.inf, labels=labels)
+        alone = Processes(self.fitter.processes.device)  # only the first process reports
+        scorer = LayerScorer(data, [self.outer], alone, np.inf, labels)
         return labels, scorer([site], C).logits[0]
 
     def shuffled_control(self, site: Site, C: float) -> Metrics:

@@ -84,7 +84,7 @@ class Fitter:
             data, scorer or LayerScorer(data, processes=processes)
         )
         folder = None
-        if self.work:
+        if self.work and probe.storable:
             members = [(member.probe.spec(), *member[1:]) for member in plan]
             key = digest(
                 (name, members, data.seed, digest(data.train_rows.tobytes()), code_of(probe))

@@ -12,6 +12,6 @@ def mix_logits(logits: Tensor, weights: Tensor | None = None) -> Tensor:
 
 
 def block_update(hidden: Tensor) -> Tensor:
-    """(batch, feature) what a block adds, from (batch, site, width): its inputs, then its outputs."""
+    """(batch, feature) what a block adds, from (batch, site, width): its inputs, then outputs."""
     before, after = hidden.flatten(1).chunk(2, dim=1)
     return after.float() - before

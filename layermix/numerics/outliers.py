@@ -1,5 +1,7 @@
 """Wild rows: so far from all others that one of them would decide every mean and variance."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -56,11 +58,25 @@ def is_wild(lengths: Tensor, reached: Tensor) -> Tensor:
     return (lengths > FAR * reached) & (reached > 0)
 
 
-def wild_rows(hidden: Tensor) -> Tensor:
-    """(row,) which of (row, ...) `hidden` are wild. Rows that cannot be used are refused."""
-    rows = hidden.reshape(len(hidden), -1)
-    lengths = distances(rows - centre_of(rows))
-    return is_wild(lengths, reach(lengths))[:, 0] & (len(rows) >= FEWEST)
+def wild_beside(lengths: Tensor, labels: Tensor, masks: Tensor) -> Tensor:
+    """(..., row, problem) rows that are wild beside both classes of each mask's rows.
+
+    A rare class that lies far off is thus not wild.
+    """
+    factual, hallucinated = (reach(lengths, masks & (labels[:, None] == y)) for y in (0, 1))
+    return is_wild(lengths, factual.maximum(hallucinated)) & (masks.sum(dim=0) >= FEWEST)
+
+
+def wild_rows(chunks: Iterable[Tensor], labels: Tensor) -> Tensor:
+    """(row,) which rows of (chunk, site, width) pieces are wild at any site."""
+    lengths, seen = torch.empty(0), 0
+    for chunk in chunks:
+        states = chunk.transpose(0, 1)
+        if not seen:
+            centre, lengths = centre_of(states), torch.empty(len(states), len(labels), 1)
+        lengths[:, seen : seen + len(chunk)] = distances(states - centre, seen)
+        seen += len(chunk)
+    return wild_beside(lengths, labels, torch.ones(len(labels), 1).bool()).any(dim=0)[:, 0]
 
 
 def tame(logits: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layermix.numerics.kernels import allocate, bfloat16_pays, product
-from layermix.numerics.outliers import FEWEST, distances, is_wild, reach
+from layermix.numerics.outliers import distances, wild_beside
 
 PIECE = 2**21
 """So many values of a streamed matrix are in float32 at a time: few enough to stay in a cache."""
@@ -57,7 +57,7 @@ class Standardised:
             self._kept = self._centred(source, allocate(source.shape, torch.float32, device))
         self.weights = masks.float()
         lengths = self._measure(picked)
-        if (wild := _wild(lengths, labels.to(device)[:, None], masks)) is not None:
+        if (wild := wild_beside(lengths, labels.to(device), masks)).any():
             self.weights = self.weights * ~wild
             self._measure(picked)
             self.sample *= ~wild[..., picked, :].any(dim=-1, keepdim=True)
@@ -136,13 +136,6 @@ class Standardised:
 
     def _standard(self, raw: Tensor, total: Tensor) -> Tensor:
         return torch.cat([(raw - self.mean * total) * self.inverse_scale, total], dim=-2)
-
-
-def _wild(lengths: Tensor, labels: Tensor, masks: Tensor) -> Tensor | None:
-    """(..., row, problem) rows that are wild beside both classes of a problem's training rows."""
-    reached = reach(lengths, masks & (labels == 0)).maximum(reach(lengths, masks & (labels == 1)))
-    wild = is_wild(lengths, reached) & (masks.sum(dim=0) >= FEWEST)
-    return wild if wild.any() else None
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

@@ -74,6 +74,8 @@ def draw(frame: DataFrame, plot: Plot) -> Figure:
 
 
 def _draw_panel(axes: Axes, frame: DataFrame, plot: Plot) -> None:
+    if plot.kind == "map":
+        return _draw_map(axes, frame, plot)
     forest = plot.kind == "intervals"
     series: Iterable[tuple[Any, DataFrame]] = (
         frame.groupby(plot.by, sort=False) if plot.by else [(None, frame)]
@@ -105,6 +107,15 @@ def _draw_panel(axes: Axes, frame: DataFrame, plot: Plot) -> None:
         axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     elif frame[plot.x].dtype.kind == "i" and not plot.log_x:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _draw_map(axes: Axes, frame: DataFrame, plot: Plot) -> None:
+    cells = frame.pivot(index=plot.y, columns=plot.x, values=plot.shade)
+    mesh = axes.pcolormesh(cells.columns, cells.index, cells, shading="nearest")
+    axes.figure.colorbar(mesh, label=str(plot.shade).upper(), pad=0.02)
+    axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _draw_series(

@@ -33,10 +33,11 @@ class Plot:
         band: Shades the `x` where it is true.
         level: A labelled reference line.
         diagonal: The label of a reference line from (0, 0) to (1, 1).
+        shade: The column that colours each (`x`, `y`) cell of a `map`.
         beside: A second panel of the same figure.
     """
 
-    kind: Literal["lines", "curve", "scatter", "intervals"]
+    kind: Literal["lines", "curve", "scatter", "intervals", "map"]
     x: str
     y: str
     x_label: str
@@ -49,6 +50,7 @@ class Plot:
     log_x: bool = False
     log_y: bool = False
     diagonal: str | None = None
+    shade: str | None = None
     beside: "Plot | None" = None
 
 

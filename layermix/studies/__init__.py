@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["STUDIES", "Lab", "StudySettings", "require"]
 
-# The module of each study's function. It is imported on use, so that options are read without torch.
+# The module of each study's function. It is imported on use, so options are read without torch.
 _MODULES = {
     "geometry": "geometry",
     "layers": "layers",

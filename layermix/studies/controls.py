@@ -1,5 +1,6 @@
 """Could the result be an artefact? (Sections 5 and 7, Appendix P.)"""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from pandas import DataFrame
 
+from layermix.core.errors import NotApplicable
 from layermix.core.rows import Row
 from layermix.fitting.evaluation import Evaluation, Folds
 from layermix.fitting.preparation import Preparation
@@ -24,16 +26,17 @@ SHUFFLES = 10
 
 def controls(lab: Lab) -> Findings:
     view, evaluation, data = lab.view, lab.evaluation, lab.data
-    responses, pooling = lab.examples.responses, lab.settings.pooling
+    responses, pooling = [row.answer for row in lab.examples.rows], lab.settings.pooling
     scores = {"L2-LR": view.held_out(view.l2lr())}
     if responses:
         scores["L2-LR, length regressed out"] = view.held_out(_without_length(view, responses))
     if any(row.context for row in lab.examples.rows):
         scores["L2-LR without the context"] = _without_context(lab, L2LR(**view.at))
         if lab.probe:
-            name = type(lab.probe).__name__
+            name = f"Your {type(lab.probe).__name__}"
             scores[name] = evaluation.cross_validate(lab.probe, "controls").logits
-            scores[f"{name} without the context"] = _without_context(lab, lab.probe)
+            with suppress(NotApplicable):  # it reads the attention to the context
+                scores[f"{name} without the context"] = _without_context(lab, lab.probe)
     measured = evaluation.measure(scores | evaluation.text_controls(lab.examples.rows))
     rows = [
         {"check": TITLES.get(key, key), "auroc": row.auroc} for key, row in measured.metrics.items()
@@ -84,17 +87,17 @@ def controls(lab: Lab) -> Findings:
 
 
 def _without_context(lab: Lab, probe: Probe) -> np.ndarray:
-    """(row,) held-out logits on the same folds. What is left is what the probe did not need it for."""
+    """(row,) held-out logits on the same folds, of rows that are read without their context."""
 
     def blind(row: Row) -> Row:
         whole = row.part_of and (blind(row.part_of[0]), row.part_of[1])
         return replace(row, context="", part_of=whole)
 
-    examples, (llm, cv, seed, cache_dir) = (
-        replace(lab.examples, rows=list(map(blind, lab.examples.rows))),
-        lab.setup,
+    examples = replace(lab.examples, rows=list(map(blind, lab.examples.rows)))
+    llm, cv, seed, cache_dir = lab.setup
+    llm = replace(
+        llm, poolings=tuple(sorted({site.pooling for site in lab.data.activations.sites}))
     )
-    llm = replace(llm, poolings=tuple(sorted({*llm.poolings, probe.pooling})))
     preparation = Preparation(examples, llm, cache_dir, lab.fitter.processes)
     data = preparation.data(cv, seed, extra_sites=probe.extra_sites(preparation.supply()))
     return Evaluation(data, lab.fitter).cross_validate(probe, "without_context").logits

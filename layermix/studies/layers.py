@@ -1,12 +1,18 @@
 """Which layers, and how many? (Section 3.3, Appendices B, M and O, Figure 2.)"""
 
+import torch
 from pandas import DataFrame
 
+from layermix.core.sites import Site
 from layermix.fitting.evaluation import baseline_scores
+from layermix.fitting.preparation import TextReader
+from layermix.numerics.solver import fit_logistic
 from layermix.probes import CohensD, TopK
+from layermix.probes.base import PAPER_C
 from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.reporting.tables import TITLES, layer_curve
 from layermix.studies.lab import Lab, layer_scores, mixed
+from layermix.studies.view import View
 
 MOST = 7
 
@@ -56,5 +62,28 @@ def layers(lab: Lab) -> Findings:
                 ),
                 shown=False,
             ),
+            *_head_map(lab, curve.sites),
         ],
     )
+
+
+def _head_map(lab: Lab, sites: list[Site]) -> list[Exhibit]:
+    """L2-LR on each head's output alone, if those are what is cached."""
+    reader = lab.data.reader
+    if sites[0].signal != "heads" or not isinstance(reader, TextReader):
+        return []
+    heads, rows = reader.model.config.get_text_config().num_attention_heads, []
+    for site in sites:
+        view = View(lab.evaluation, site)
+        by_head = torch.stack(view.x.chunk(heads, dim=1))
+        logits = fit_logistic(by_head, view.labels, ~view.tests.T, PAPER_C).logits.mT
+        areas = view.fold_auroc(logits).mean(axis=1)
+        rows += [{"layer": site.layer, "head": n, "auroc": area} for n, area in enumerate(areas)]
+    frame = DataFrame(rows)
+    layer, head, best = max(frame.itertuples(index=False), key=lambda row: row.auroc)
+    caption = (
+        f"AUROC of L2-LR on one attention head's output. The best, head {head} of layer {layer}, "
+        f"reaches {best:.3f}; it is chosen on the test folds, so that flatters it."
+    )
+    plot = Plot("map", "layer", "head", "Layer", "Attention head", shade="auroc")
+    return [Exhibit("heads", caption, frame, plot, shown=False)]

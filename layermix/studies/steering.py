@@ -122,14 +122,16 @@ def _directions(lab: Lab, train: np.ndarray) -> tuple[Site, Tensor]:
     data, settings = lab.data.subset(train), lab.settings
     probe = L2LR(layer=settings.layer, pooling=settings.pooling)
     sites = probe.choose_sites(data, LayerScorer(data, processes=lab.fitter.processes))
-    x = data.activations.read(sites, data.train_rows)[:, 0].float()
-    labels = data.columns["labels"][train]
+    rows, device = data.tame_rows(sites), lab.fitter.processes.device
+    x = data.activations.read(sites, rows)[:, 0].to(device).float()
+    labels = data.columns["labels"][rows].to(device)
     shift, fit = mean_shift(x, labels), fit_logistic(x, labels, None, probe.C)
     noise = torch.randn(
         settings.random_directions, len(shift), generator=torch.Generator().manual_seed(data.seed)
     )
-    units = F.normalize(torch.cat([shift[None], (fit.weight / fit.scale).T, noise]))
-    return sites[0], units * (shift.norm() if settings.units == "shift" else 1)
+    learned = torch.cat([shift[None], (fit.weight / fit.scale).T]).cpu()
+    units = F.normalize(torch.cat([learned, noise]))
+    return sites[0], units * (learned[0].norm() if settings.units == "shift" else 1)
 
 
 def _wins(

@@ -1,7 +1,7 @@
 """One layer's L2-LR, with one thing varied: its penalty, its neurons, its form, its labels."""
 
+import logging
 from collections import defaultdict
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ NEURONS = (5, 10, 20, 50, 100, 200, 500, 1000)
 LABELS = (20, 50, 100, 200, 500, 1000, 2000)
 DRAWS, TOP, L1_C = 3, 20, 0.01
 
+log = logging.getLogger(__name__)
 _curve = partial(Plot, "lines", y="auroc", low="minus_sd", high="plus_sd", log_x=True)
 
 
@@ -134,9 +135,12 @@ def label_efficiency(lab: Lab) -> Findings:
         ]:
             rows.append({"probe": name, "labels": count, **spread(view.fold_auroc(logits))})
         if lab.probe:
-            with suppress(InputError):  # too few rows for the probe's own inner folds
+            name = f"Your {type(lab.probe).__name__}"
+            try:
                 areas = view.fold_auroc(_own_logits(lab, lab.probe, masks[0], f"labels_{count}"))
-                rows.append({"probe": type(lab.probe).__name__, "labels": count, **spread(areas)})
+                rows.append({"probe": name, "labels": count, **spread(areas)})
+            except InputError as reason:  # such as too few rows for its own inner folds
+                log.warning("%s has no result for %d labels. %s", name, count, reason)
     frame = DataFrame(rows)
     linear, low_rank = (
         frame[frame["probe"] == name].set_index("labels")["auroc"]

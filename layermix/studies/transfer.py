@@ -83,9 +83,9 @@ def transfer(lab: Lab) -> Findings:
     )
     return Findings(
         "Transfer",
-        f"At {lab.where} of {next(iter(named))}, L2-LR averages an AUROC of {pairs['l2lr'].mean():.3f} "
-        f"across datasets, against {pairs['in_domain'].mean():.3f} within them. The mean shifts "
-        f"have a mean |cosine| of {pairs['cosine'].abs().mean():.2f}."
+        f"At {lab.where} of {next(iter(named))}, L2-LR averages an AUROC of "
+        f"{pairs['l2lr'].mean():.3f} across datasets, against {pairs['in_domain'].mean():.3f} "
+        f"within them. The mean shifts have a mean |cosine| of {pairs['cosine'].abs().mean():.2f}."
         + (trend or " DAFT and the span detector need a third dataset."),
         tables,
     )

@@ -51,10 +51,10 @@ class View:
         return {"layer": self.site.layer, "pooling": self.site.pooling}
 
     def fitted(self, probe: Probe, masks: Tensor) -> Tensor:
-        """A quick probe's logits for all rows, under (..., row) training masks of the same shape."""
+        """A quick probe's logits for all rows, in the shape of (..., row) training masks."""
         fitter, data = Fitter(processes=Processes(self.x.device)), self.evaluation.data
         trains = masks.reshape(-1, len(self.x)).cpu().numpy()
-        probes = (fitter.fit(probe, data.subset(train)).to(self.x.device) for train in trains)
+        probes = [fitter.fit(probe, data.subset(train)).to(self.x.device) for train in trains]
         with torch.no_grad():
             return torch.stack([one(self.x[:, None]) for one in probes]).view(masks.shape)
 
