@@ -59,7 +59,8 @@ def test_every_method_runs_on_text_or_says_why_not(cli, llama):
     rows = table("run")
     assert set(rows) == {*probe_names(), *NOT_PROBES, "length", "tfidf", "shuffled_labels"}
     sampled = {"sep", "semantic_entropy", "inside_sampled", "selfcheck"}
-    assert {name for name, row in rows.items() if not row["auroc"]} == {*sampled, "procrustes"}
+    lacking = {name for name, row in rows.items() if not row["auroc"]}
+    assert lacking == {*sampled, "procrustes", "lookback_lens"}
     assert all("--sampling.n" in rows[name]["note"] for name in sampled)
     assert "entropy" in rows["sep"]["note"] and "transfer" in rows["procrustes"]["note"]
     page = (tiny.ROOT / "docs/methods.md").read_text()
@@ -241,5 +242,5 @@ def test_a_context_brings_lookback_lens_and_the_overlap_control(llama, unit):
     assert run.results["methods"]["overlap"] > 0.95
     rows, hallucinated = len(run.predictions), run.predictions["label"].sum()
     assert (rows, hallucinated) == (48 if unit == "response" else 96, 24)
-    assert run["slices"]["rows"].sum() == rows
+    assert run["slices"]["rows"].tolist() == [rows // 2, rows // 2, rows]
     assert "context" in run["worst_errors"]

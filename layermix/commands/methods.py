@@ -73,7 +73,7 @@ def spelled_out(probe: Any) -> Any:
 
 def title_of(given: Any, probe: Probe, name: str | None) -> str:
     """What tables call a probe: its `name`, else as it was `given`, else by its class."""
-    kind = type(probe).__name__
+    kind = type(probe.model if isinstance(probe, Classifier) else probe).__name__
     if not name and isinstance(given, str | Path):
         name = Path(given).stem if str(given).endswith(YAML) else str(given).rpartition(".")[2]
     return name if name and name.lower() != kind.lower() else kind
