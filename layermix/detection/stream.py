@@ -1,5 +1,6 @@
 """Reading an answer while it is being written."""
 
+import sys
 import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -42,6 +43,13 @@ class Stream:
         detector.require_fields([opening])
         tokens = model.encoder.encode([opening])
         list(read_batches(model.extractor, tokens, detector.sites, self._prefixes))
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds, besides what is in its prefixes."""
+        texts = self.row.question, self.row.context, self.text
+        held = sum(ids.nbytes + states.nbytes for ids, states in self._read.values())
+        return held + sum(map(sys.getsizeof, texts))
 
     def feed(self, text: str) -> list[Suspect]:
         """Add a piece. Returns all spans of the sentences that have ended, which will not change."""
