@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from layermix.commands.generate import generate as generate
     from layermix.commands.runs import runs as runs
     from layermix.commands.score import score as score
+    from layermix.commands.serve import serve as serve
     from layermix.commands.study import study as study
     from layermix.commands.train import train as train
     from layermix.core.errors import InputError as InputError

@@ -7,6 +7,7 @@ COMMANDS = {
     "train": "Cross-validate a probe and save a detector. This is the default.",
     "evaluate": "Measure a saved detector on labelled rows.",
     "score": "Score a file with a detector.",
+    "serve": "Score answers and streams over HTTP.",
     "compare": "Evaluate many methods on the same folds.",
     "study": "Rerun one of the paper's analyses, or all of them.",
     "generate": "Have the model answer questions, and label its answers.",

@@ -1,0 +1,57 @@
+"""A detector behind HTTP."""
+
+import logging
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from layermix.commands.job import Options, words
+from layermix.commands.score import open_detector
+from layermix.core.errors import InputError
+from layermix.core.options import coerce
+from layermix.detection.target import Target
+from layermix.llm.settings import ModelSettings
+from layermix.serving.settings import KEY_VARIABLE, Limits, bind
+
+if TYPE_CHECKING:
+    from layermix.detection.detector import Detector
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    *,
+    detector: "Detector | str | Path",
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    device: Sequence[str] = (),
+    limits: Limits | Options | None = None,
+    llm: ModelSettings | Options | str | None = None,
+    threshold: Target | Options | None = None,
+) -> None:
+    """Score answers and streams over HTTP, until SIGTERM or Ctrl-C.
+
+    Args:
+        detector: A folder or a hub id.
+        host: Any but a loopback address needs an API key in $LAYERMIX_API_KEY.
+        port: 0 is any that is free.
+        device: Each gets a worker with its own copy of the model. Default: the fastest.
+    """
+    bounds, api_key = coerce(Limits, limits), os.environ.get(KEY_VARIABLE, "").strip()
+    model, target = coerce(ModelSettings, llm), coerce(Target, threshold)
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise InputError("Serving needs more packages. Run `pip install 'layermix[serve]'`.")
+
+    with bind(host, port, api_key) as address:
+        from layermix.serving.server import Server
+
+        detectors = [open_detector(detector, one, model, target) for one in words(device) or [None]]
+        threshold_note = f"above {detectors[0].threshold:.3f}, for {detectors[0].target}"
+        server = Server(detectors, bounds, api_key)
+        address.listen()
+        name = f"[{host}]" if ":" in host else host
+        log.info("Serving at http://%s:%d", name, address.getsockname()[1])
+        log.info("Answers are flagged %s", threshold_note)
+        server.run([address])
