@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if argv is None:  # the process is ours
         # A quarter of the start-up was the collector walking objects that never die.
-        gc.set_threshold(200_000, 20, 100)
+        if args[:1] != ["serve"]:  # a server's garbage holds whole requests
+            gc.set_threshold(200_000, 20, 100)
         atexit.register(gc.freeze)
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

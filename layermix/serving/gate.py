@@ -95,15 +95,15 @@ class Gate:
 
     async def _body(self, request: Request) -> bytes:
         limit, body = self._limits.body_bytes, bytearray()
-        too_large = HTTPException(413, f"A request takes {limit} bytes at most.")
+        too_large = f"A request takes {limit} bytes at most."
         if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
+            raise HTTPException(413, too_large)
         try:
             async with asyncio.timeout(self._limits.idle_seconds):
                 async for chunk in request.stream():
                     body += chunk
                     if len(body) > limit:
-                        raise too_large
+                        raise HTTPException(413, too_large)
         except TimeoutError:
             raise HTTPException(408, "The request's body did not arrive in time.") from None
         return bytes(body)
