@@ -1,5 +1,6 @@
 """Token units: flat arrays with row offsets, so that no probe is ragged."""
 
+from layermix.core.overlap import overlap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -21,12 +22,14 @@ class Units:
         ranges: (token, 2) characters of the response.
         sentences: (token,) the number of its sentence within the row.
         labels: (token,) 1 within a true span, and NaN in a row that nobody marked.
+        overlap: (token, feature) how its word stands to the context.
     """
 
     offsets: np.ndarray
     ranges: np.ndarray
     sentences: np.ndarray
     labels: np.ndarray
+    overlap: np.ndarray
 
     @classmethod
     def of(cls, rows: Sequence[Row], ranges: Sequence[np.ndarray]) -> Self:
@@ -38,7 +41,7 @@ class Units:
             within = (own[:, :1] < spans[:, 1]) & (own[:, 1:] > spans[:, 0])
             labels.append(np.full(len(own), np.nan) if row.spans is None else within.any(axis=1))
         offsets = np.cumsum([0, *map(len, ranges)])
-        return cls(offsets, *map(np.concatenate, (ranges, numbers, labels)))
+        return cls(offsets, *map(np.concatenate, (ranges, numbers, labels, list(map(overlap, rows, ranges)))))
 
     def tokens(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' tokens."""
@@ -48,7 +51,7 @@ class Units:
         return slice(self.offsets[row], self.offsets[row + 1])
 
     def batch(self, rows: np.ndarray) -> dict[str, Tensor]:
-        """(token,) `owners` and `sentences`, both numbered within the batch, and `token_labels`."""
+        """Each token's `owners` and `sentences`, numbered within the batch, and its own columns."""
         tokens = self.tokens(rows)
         owners = np.repeat(np.arange(len(rows)), np.diff(self.offsets)[rows])
         opens = np.diff(owners, prepend=0) | np.diff(self.sentences[tokens], prepend=0)
@@ -56,6 +59,7 @@ class Units:
         return {
             "owners": torch.from_numpy(owners),
             "sentences": torch.from_numpy(np.cumsum(opens != 0)),
+            "overlap": torch.from_numpy(self.overlap[tokens]),
             "token_labels": torch.from_numpy(self.labels[tokens]).float(),
         }
 

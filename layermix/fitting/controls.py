@@ -1,5 +1,6 @@
 """What the text alone gives away. A probe is only as good as its margin over these."""
 
+from layermix.core.overlap import WORD
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -14,9 +15,6 @@ from layermix.core.rows import Row
 from layermix.numerics.metrics import auroc
 from layermix.numerics.solver import fit_logistic
 
-# Scripts that are written without spaces are read a character at a time.
-UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 LONGEST_NGRAM = 3
 
 
