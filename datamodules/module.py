@@ -20,7 +20,7 @@ from layermix.datamodules.units import Units
 from layermix.numerics.outliers import FAR, wild_rows
 
 DATASET = "__dataset"
-OWN = ("hidden", "windows", "owners", "sentences", "token_labels")  # a batch's own names
+OWN = ("hidden", "windows", "owners", "sentences", "overlap", "token_labels")  # of a batch
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,7 @@ class Order(NamedTuple):
     balanced: bool = False
     with_others: bool = False
     validates: bool = True
+    fewest_steps: int = 0
 
 
 class ActivationDataModule(LightningDataModule):
@@ -247,6 +248,7 @@ class ActivationDataModule(LightningDataModule):
         else:
             order = random.permutation(size)
         # Processes must take equally many steps, so a few rows repeat.
+        size = max(size, self._order.fewest_steps * (self._order.batch_size or 0) * count)
         order = np.resize(order, size + -size % count)
         return cut(order[rank::count].copy(), self._order.batch_size or size)
 

@@ -18,6 +18,7 @@ from layermix.probes.plus import BlockUpdate, LayerMixPlus
 from layermix.probes.selectors import AllLayers, CohensD, Selector, TopK
 from layermix.probes.semi_supervised import TSV, HaloScope
 from layermix.probes.sep import SEP
+from layermix.probes.spans import LayerMixSpans
 from layermix.probes.subspace import (
     LDA,
     PLS,
@@ -57,6 +58,7 @@ __all__ = [
     "HaloScope",
     "LayerMix",
     "LayerMixPlus",
+    "LayerMixSpans",
     "LogitFlow",
     "LookbackLens",
     "MeanShift",

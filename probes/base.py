@@ -62,6 +62,8 @@ class Probe(Configured, LightningModule):
     """The default of the Trainer's `max_epochs`."""
     batch_size: int | None = None
     """Rows per step and process, or None for a probe that is solved in one step."""
+    fewest_steps: int = 0
+    """In an epoch. A small dataset is repeated to fill them."""
     balanced: bool = False
     """Whether batches draw both classes equally often."""
     validates: bool = True
@@ -72,6 +74,8 @@ class Probe(Configured, LightningModule):
     """Whether its logits mean the same in every fit, so that calibration need not rescale them."""
     storable: bool = True
     """False if only a pickle could hold it. It is then never written to a file."""
+    locates: bool = False
+    """Whether `judge` gives logits for the tokens too."""
     chooses_precision: bool = True
     """False where the Trainer's precision was asked for, and is not just its default."""
     next_plan: Plan | None = None
@@ -172,7 +176,12 @@ class Probe(Configured, LightningModule):
         held = data.holding(self.sites)
         require_origin(held.origin, held.width, self.origin, self.width)
         order = Order(
-            self.sites, self.batch_size, self.balanced, self.learns_from_others, self.validates
+            self.sites,
+            self.batch_size,
+            self.balanced,
+            self.learns_from_others,
+            self.validates,
+            self.fewest_steps,
         )
         served = data.serve(order)
         for probe in self.modules():

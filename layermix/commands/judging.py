@@ -176,6 +176,8 @@ def _headline(detector: Detector, judged: Judged, standing: Standing) -> str:
         )
     if detector.marker and not detector.marker.checked:
         said.append(UNCHECKED)
+    if detector.marker and detector.sites[0].signal != "evidence":
+        said.append("This model's attention cannot be read, so the detector does without it.")
     if crossing := standing.source.crossing_groups:
         said.append(f"{crossing} groups have rows in more than one split, which flatters.")
     if detector.calibration:

@@ -28,6 +28,11 @@ class Site(NamedTuple):
         return f"layer {self.layer}" + (f" ({', '.join(map(str, unusual))})" if unusual else "")
 
 
+def evidence_layers(deepest: int) -> list[int]:
+    """Whose outputs are evidence: those at 50, 60 and 80% of the depth, if `deepest` is at 80%."""
+    return sorted({max((deepest + 1) * eighths // 8 - 1, 0) for eighths in (5, 6, 8)})
+
+
 @dataclass(frozen=True)
 class Origin:
     """The model and the text format that activations came from."""

@@ -6,15 +6,9 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from layermix.core.sites import evidence_layers
 from layermix.llm.packing import response_start
 from layermix.llm.tokens import Tokens
-
-
-def evidence_layers(deepest: int) -> list[int]:
-    """Whose outputs go with the statistics: 50, 60 and 80% of the depth, if `deepest` is the last."""
-    return sorted(
-        {(deepest + 1) * 5 // 8 - (deepest > 0), (deepest + 1) * 3 // 4 - (deepest > 0), deepest}
-    )
 
 
 def evidence_width(deepest: int, width: int, heads: int) -> int:

@@ -1,0 +1,1 @@
+class_path: layermix.probes.LayerMixSpans
