@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from layermix.core.errors import InputError
+from layermix.core.options import check_seed
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,23 @@ class CrossValidation:
             paper does.
         folds: Outer folds, which measure the result.
         inner_folds: Folds within the training rows, which choose layers and epochs.
+        seed: Seeds the folds alone. The default is the run's seed.
     """
 
     split: Literal["grouped", "stratified"] = "grouped"
     folds: int = 5
     inner_folds: int = 5
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         if min(self.folds, self.inner_folds) < 2:
             raise InputError("--cv.folds and --cv.inner_folds must be at least 2.")
+        if self.seed is not None:
+            check_seed(self.seed, "--cv.seed")
 
     def assign(self, labels: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
         """(row,) each row's fold. Every fold holds both classes."""
-        grouped = self.split == "grouped"
+        grouped, seed = self.split == "grouped", seed if self.seed is None else self.seed
         units = groups if grouped else np.arange(len(labels))
         for label, name in enumerate(("factual", "hallucinated")):
             if (have := len(np.unique(units[labels == label]))) < count:

@@ -1,15 +1,22 @@
 """A benchmark's own split, and a saved detector on labelled rows."""
 
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
+from datasets import Dataset, DatasetDict
 from pandas import DataFrame, read_csv
 from sklearn.metrics import roc_auc_score
 
 import layermix
+from layermix import DataSettings, InputError
+from layermix.commands.folder import RunFolder
+from layermix.sources.examples import load_examples
 from layermix.sources.named import bundled_facts
 from tests import tiny
+from tests.test_dashboard import OfflineRun
 
 FEW = ("--cv.folds", 2, "--cv.inner_folds", 2)
 SPLIT = ("--data.split_column", "part")
@@ -53,9 +60,11 @@ def test_train_evaluate_and_scikit_learn_agree_on_a_fixed_split(cli, llama, fact
     assert "trained on 112 of these rows" in cli("evaluate", *rows[:2], "--detector=run")
 
 
-@pytest.mark.parametrize("probe", ["layermix", "layermix_plus", "mlp"])
-@pytest.mark.parametrize("validation", ["dev", "train"])
+@pytest.mark.parametrize(
+    ("probe", "validation"), [("layermix", "dev"), ("layermix_plus", "train"), ("mlp", "dev")]
+)
 def test_the_test_rows_touch_nothing(cli, probe, validation):
+    """The detector's JSON holds the checksum of its weights."""
     hidden, labels = tiny.planted(signal=(1, 2, 3), shift=1.2)
     parts, is_test = np.where(PARTS == "dev", validation, PARTS), PARTS == "test"
     changes = {
@@ -67,12 +76,8 @@ def test_the_test_rows_touch_nothing(cli, probe, validation):
     for name, changed in changes.items():
         cli(*planted(parts=parts, **changed), *SPLIT, *FEW, *options, "--output", name)
     assert tiny.results("flipped")["auroc"] == pytest.approx(1 - tiny.results("true")["auroc"])
-    assert tiny.scores("flipped") == pytest.approx(tiny.scores("true"), abs=1e-5)
-    true, *others = (layermix.Detector.load(name, "cpu") for name in changes)
-    for other in others:
-        assert other.score_hidden(hidden) == pytest.approx(true.score_hidden(hidden), abs=1e-4)
-        assert other.threshold == pytest.approx(true.threshold, abs=1e-4)
-        assert other.results == pytest.approx(true.results, abs=1e-3)
+    assert np.array_equal(tiny.scores("flipped"), tiny.scores("true"))
+    assert len({Path(name, "detector/detector.json").read_text() for name in changes}) == 1
 
 
 def test_compare_tests_the_same_rows_as_train(cli):
@@ -91,7 +96,7 @@ def test_compare_tests_the_same_rows_as_train(cli):
         ("train", slice(280), "no row as test, only as train and validation"),
         ("train", slice(200, 400), "no row as train"),
         ("compare", slice(200), "no row as test"),
-        ("evaluate --detector=any", slice(280), "no row as test"),
+        ("evaluate --detector=.", slice(280), "no row as test"),
         ("train", slice(281), "All test rows are"),
     ],
 )
@@ -123,3 +128,142 @@ def test_adapt_judges_the_old_detector_only_on_rows_that_it_has_not_seen(cli):
     assert before == pytest.approx(roc_auc_score(labels[120:], scores[120:]), abs=0.03)
     assert "before" not in tiny.results("new")["baselines"]
     assert "cannot be judged" in cli("adapt", "--detector=old", "--data.source=old.npz", *FEW)
+
+
+def test_separate_sources_are_a_split_column(cli, llama, facts, monkeypatch):
+    facts = facts.drop(columns="group", errors="ignore")
+    facts.to_csv("rows.csv", index=False)
+    for part, rows in facts.groupby("part"):
+        rows.drop(columns="part").to_json(f"{part}.jsonl", orient="records", lines=True)
+    model = "--llm.name", llama, *FEW
+    sources = "--data.validation_source=validation.jsonl", "--data.test_source=test.jsonl"
+    cli(*model, "--data.source=rows.csv", *SPLIT, "--output=column")
+    cli(*model, "--data.source=train.jsonl", *sources, "--output=files")
+    assert tiny.scores("files") == pytest.approx(tiny.scores("column"))
+    assert tiny.results("files")["splits"] == tiny.results("column")["splits"]
+    assert read_csv("files/predictions.csv")["row"].tolist() == list(range(48))
+    monkeypatch.chdir("files")
+    cli("--config=config.yaml", "--output=again")
+    assert tiny.scores("again") == pytest.approx(tiny.scores("."))
+
+
+def test_a_split_may_be_a_frame_another_split_or_activations(facts):
+    train, test = facts[:80].drop(columns="part"), facts[72:120].drop(columns="part")
+    splits = {"train": Dataset.from_pandas(train), "held": Dataset.from_pandas(test)}
+    DatasetDict(splits).save_to_disk("saved")
+    for settings in (
+        DataSettings(train, test_source=test),
+        DataSettings(DatasetDict(splits), test_source="held"),
+        DataSettings("saved", test_source="held"),
+    ):
+        examples = load_examples(settings)
+        assert examples.responses == [*train["response"], *test["response"]]
+        assert examples.splits.tolist() == ["train"] * 80 + ["test"] * 48
+        assert examples.crossing_groups == len(set(examples.groups[72:80])) > 0
+    planted("a.npz", slice(300))
+    planted("b.npz", slice(295, 400))
+    examples = load_examples(DataSettings("a.npz", test_source="b.npz"))
+    assert len(examples.hidden) == 405 and examples.crossing_groups == 5
+    for options, message in [
+        ({"test_source": "a.npz"}, "all be text"),
+        ({"test_source": test.assign(context="A passage")}, "only one kind has a context"),
+        ({"test_source": "tset.csv"}, "--data.test_source tset.csv is not a file"),
+        ({"validation_source": test}, "needs --data.test_source"),
+        ({"test_source": test, "split_column": "part"}, "Drop one"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            load_examples(DataSettings(train, **options))
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "said"),
+    [
+        ("split", ["a", "b"], "--data.split_column split"),
+        ("split", ["test", "test"], "'test' in every row"),
+        ("subset", ["train", "test"], "--data.split_column subset"),
+    ],
+)
+@pytest.mark.parametrize("named", [None, "part"])
+def test_a_split_that_is_not_used_is_never_passed_over(facts, caplog, column, cells, said, named):
+    load_examples(DataSettings(facts.assign(**{column: cells * 80}), split_column=named))
+    assert any(said in r.getMessage() and r.levelname == "WARNING" for r in caplog.records)
+
+
+def test_slices_may_name_the_group_column(cli):
+    source = planted(topic=np.arange(400) % 8)
+    cli(*source, *FEW, "--data.group_column=topic", "--slices", "topic", "--output=run")
+    frame, predictions = read_csv("run/tables/slices.csv"), read_csv("run/predictions.csv")
+    own = predictions.query("topic == 3")
+    expected = roc_auc_score(own["label"], own["probability"])
+    assert frame.set_index("value")["auroc"]["3"] == pytest.approx(expected)
+
+
+def test_the_folds_seed_and_the_probes_are_apart(cli):
+    def run(name, *seeds):
+        cli(*planted(), *FEW, "--probe=mlp", "--probe.epochs=1", *seeds, "--output", name)
+        return read_csv(f"{name}/predictions.csv")
+
+    zero, one, mixed = run("zero"), run("one", "--seed=1"), run("mixed", "--seed=1", "--cv.seed=0")
+    assert mixed["fold"].equals(zero["fold"]) and not one["fold"].equals(zero["fold"])
+    assert not np.allclose(mixed["score"], zero["score"], atol=1e-3)
+
+
+def test_several_seeds_are_the_single_runs_with_their_mean_and_spread(cli, llama):
+    options = "--llm.name", llama, "--data.limit=20", *FEW
+    shown = cli(*options, "--seeds", 3, 4, 5, "--wandb.mode=offline", "--output=run")
+    assert shown.count("Extracting 80 rows") == 1
+    cli(*options, "--seed=4", "--output=alone")
+    assert np.array_equal(tiny.scores("run/seed_4"), tiny.scores("alone"))
+    areas = [tiny.results(f"run/seed_{seed}")["auroc"] for seed in (3, 4, 5)]
+    mean, spread, results = np.mean(areas), np.std(areas, ddof=1), tiny.results("run")
+    assert (results["auroc"], results["auroc_sd"]) == pytest.approx((mean, spread)) and spread > 0
+    cell = f"{mean:.3f} ± {spread:.3f}"
+    assert cell in shown and f"| LayerMix | {cell} |" in Path("run/tables/seeds.md").read_text()
+    assert cell.replace("±", r"$\pm$") in Path("run/tables/seeds.tex").read_text()
+    logged = [OfflineRun(folder).run for folder in ["run", *Path("run").glob("seed_*")]]
+    assert [run.run_group for run in logged] == ["run"] * 4
+    assert len({run.run_id for run in logged}) == 4
+    assert "seeds:\n- 3\n- 4\n- 5" in cli("--config=run/config.yaml", "--print_config")
+
+
+def test_several_seeds_go_on_where_they_stopped(monkeypatch):
+    options = {"seeds": [0, 1], "output": "run", "cv": {"folds": 2, "inner_folds": 2}}
+    source, finish = planted()[1], RunFolder.finish
+
+    def fail_late(run, *args):
+        return 1 / 0 if run.path.name == "seed_1" else finish(run, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(RunFolder, "finish", fail_late)
+        layermix.train(source, **options)
+    done = layermix.train(source, **options)
+    assert sorted(path.name for path in Path().glob("run*/seed*")) == ["seed_0", "seed_1"]
+    assert done.results["seeds"] == [0, 1] and done["seeds"]["seeds"][0] == 2
+    assert done.detector.digest() == layermix.Detector.load("run/seed_0").digest()
+
+
+def test_the_page_for_a_paper_gives_its_table(cli, llama, facts):
+    """Every block of the page, with a tiny model under the name that it gives."""
+    page = (tiny.ROOT / "docs/paper.md").read_text("utf-8")
+    probe = tiny.documented("docs/paper.md", "NeuralProbe")
+    assert len(probe.splitlines()) <= 20
+    Path("paper_probe.py").write_text(probe)
+    tiny.stand_in(llama)
+    for part, rows in facts.groupby("part"):
+        rows.drop(columns="part").to_csv(f"{part}.csv", index=False)
+    for block in re.findall(r"```yaml\n(.*?)```", page, flags=re.DOTALL):
+        Path("paper.yaml").write_text(block)
+    for block in re.findall(r"```sh\n(.*?)```", page, flags=re.DOTALL):
+        for line in block.replace("\\\n", "").splitlines():
+            cli(*shlex.split(line, comments=True)[1:])
+    (table,) = re.findall(r"\\input\{(.*?)\}", page)
+    lines = Path(table).read_text("utf-8").splitlines()
+    assert "test rows are the same" in lines[0] and r"\toprule" in lines
+    runs = [read_csv(f"runs/paper/seed_{seed}/predictions.csv") for seed in range(3)]
+    assert all(len(run) == 48 for run in runs)
+    for method in ("gated", "layermix", "l2lr", "mean_shift", "perplexity", "tfidf"):
+        areas = [roc_auc_score(run["label"], run[method]) for run in runs]
+        cell = rf"{np.mean(areas):.3f} $\pm$ {np.std(areas, ddof=1):.3f}"
+        assert method.replace("_", r"\_") + rf" & {cell} & 3 \\" in lines
+    assert tiny.results("runs/paper")["reference"] == "gated"
+    assert tiny.results("runs/paper")["auroc_sd"] > 0

@@ -234,3 +234,9 @@ def documented(page, containing):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
     (block,) = (block for block in blocks if containing in block)
     return block
+
+
+def stand_in(folder, name=LLMSettings.name):
+    """Put a model into the current folder under a hub id, for commands that are run as written."""
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).symlink_to(folder)

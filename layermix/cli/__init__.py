@@ -89,7 +89,7 @@ class _Stderr(logging.Handler):
 
 @contextmanager
 def _as_a_program() -> Iterator[None]:
-    """Show notices and, as `python train.py` does, import a user's classes from the current folder."""
+    """Show notices, and find a user's classes in the current folder as `python train.py` does."""
     log, folder = logging.getLogger("layermix"), str(Path.cwd())
     handlers, propagate, level = log.handlers, log.propagate, log.level
     log.handlers, log.propagate = [_Stderr()], False

@@ -2,9 +2,11 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,8 +15,10 @@ from jsonargparse import ArgumentError, ArgumentParser
 from layermix.cli.options import REQUIRED, Option
 from layermix.commands.config_files import merged, read_yaml
 from layermix.commands.job import as_config
+from layermix.commands.methods import make_probe, read_probe, spelled_out, title_of, trainer_options
 from layermix.core.errors import InputError, check_version
 from layermix.core.formats import FORMAT_VERSION
+from layermix.sources.hub import HUB_ID
 from layermix.sources.settings import as_settings
 
 LATE = ("probe", "trainer")
@@ -24,51 +28,53 @@ LATE = ("probe", "trainer")
 def arguments(command: str, options: Sequence[Option], args: list[str]) -> dict[str, Any]:
     """Only what was given, with a dict for each group of settings."""
     words = list(takewhile(lambda arg: not arg.startswith("-"), args))
-    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    first.add_argument("--config", action="append", default=[])
-    first.add_argument("--print_config", nargs="?", const=True)
-    late_names = [option.name for option in options if option.name in LATE]
-    if "probe" in late_names:
-        first.add_argument("--probe")
-        first.add_argument("--probe.member", dest="member")
+    late = [option.name for option in options if option.name in LATE]
     try:
-        named, rest = first.parse_known_args(args[len(words) :])
-        configs = list(map(_read_config, named.config))
-        late = {name: [c.pop(name) for c in configs if c.get(name)] for name in late_names}
-        flags = _by_owner(rest, late_names)
-        given = _ordinary(options, reduce(merged, configs, {}), flags[""], late_names)
+        named, rest = _first_parser("probe" in late).parse_known_args(args[len(words) :])
+        configs, flags = list(map(_read_config, named.config)), _by_owner(rest, late)
+        layers = {name: [own[name] for own in configs if own.get(name)] for name in late}
+        given = _ordinary(options, reduce(merged, configs, {}), flags[""], late)
     except (ArgumentError, argparse.ArgumentError, TypeError, KeyError) as error:
         raise InputError(f"{error}\n`layermix {command} --help` lists the options.") from None
     given |= _words(command, options, words)
     if not named.print_config:
         _check(options, given)
 
-    if late.get("trainer") or flags.get("trainer"):
-        from layermix.commands.methods import trainer_options
-
-        given["trainer"] = trainer_options(reduce(merged, late["trainer"], {}), flags["trainer"])[0]
-    if "probe" in late_names:
-        given |= _probe(
-            options,
-            given,
-            late["probe"],
-            named,
-            flags["probe"],
-            any(f.startswith("--name") for f in flags[""]),
-        )
+    if "probe" in late:
+        if named.probe and not any(flag.startswith("--name") for flag in flags[""]):
+            given.pop("name", None)  # a config's name was another probe's
+        given |= _probe(options, layers["probe"], named, flags["probe"], given.get("name"))
+    if layers.get("trainer") or flags.get("trainer"):
+        stacked: dict[str, Any] = reduce(merged, layers["trainer"], {})
+        given["trainer"] = trainer_options(stacked, flags["trainer"])[0]
     if named.print_config:
         print(yaml.safe_dump(_with_defaults(options, given), sort_keys=False), end="")
         raise SystemExit(0)
     return given
 
 
+def _first_parser(has_probe: bool) -> argparse.ArgumentParser:
+    """For the options that others build on, wherever on the line they stand."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--config", action="append", default=[])
+    parser.add_argument("--print_config", nargs="?", const=True)
+    if has_probe:
+        parser.add_argument("--probe")
+        parser.add_argument("--probe.member", dest="member")
+    return parser
+
+
 def _read_config(name: str) -> dict[str, Any]:
     """Format 2 only adds options, so a config of format 1 is read as it is."""
     config = read_yaml(name)
     check_version(config.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, name)
-    if isinstance(probe := config.get("probe"), str) or "class_path" in (probe or ()):
+    if _names_class(config.get("probe")):
         config.setdefault("name", None)  # an earlier file's name was another probe's
     return config
+
+
+def _names_class(probe: Any) -> bool:
+    return isinstance(probe, str) or (isinstance(probe, Mapping) and "class_path" in probe)
 
 
 def _by_owner(args: list[str], late: Sequence[str]) -> dict[str, list[str]]:
@@ -85,27 +91,22 @@ def _ordinary(
     options: Sequence[Option], config: dict[str, Any], flags: list[str], late: Sequence[str]
 ) -> dict[str, Any]:
     parser, names = ArgumentParser(exit_on_error=False, add_help=False), []
-    for option in options:
-        if not option.word and option.name not in late:
-            names.append(f"--{option.name}")
-            if option.is_list:
-                parser.add_argument(names[-1], type=option.kind.__args__[0], nargs="*")
-            elif option.kind is bool:  # `--all` alone is true
-                parser.add_argument(names[-1], type=bool, nargs="?", const=True)
-            else:
-                parser.add_argument(names[-1], type=option.kind)
+    for option in (option for option in options if not option.word and option.name not in late):
+        names.append(flag := f"--{option.name}")
+        if option.is_list:
+            parser.add_argument(flag, type=option.kind.__args__[0], nargs="*")
+        elif option.kind is bool:  # `--all` alone is true
+            parser.add_argument(flag, type=bool, nargs="?", const=True)
+        else:
+            parser.add_argument(flag, type=option.kind)
     for flag in (arg.partition("=")[0] for arg in flags if arg.startswith("--")):
         if not any(flag.rstrip("+") == name or flag.startswith(f"{name}.") for name in names):
-            close = difflib.get_close_matches(flag, names, 1)
-            raise ArgumentError(
-                None,
-                f"There is no option {flag}." + "".join(f" Did you mean {name}?" for name in close),
-            )
-    for name in late:
-        config.pop(name, None)
-    if "--name" not in names:
-        config.pop("name", None)
-    stacked = parser.parse_object(config, defaults=False)
+            close = difflib.get_close_matches(flag, [*names, *(f"--{name}" for name in late)], 1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise ArgumentError(None, f"There is no option {flag}.{hint}")
+    elsewhere = late if "--name" in names else [*late, "name"]
+    own = {key: value for key, value in config.items() if key not in elsewhere}
+    stacked = parser.parse_object(own, defaults=False)
     return parser.parse_args(flags, namespace=stacked, defaults=False).as_dict()
 
 
@@ -123,38 +124,38 @@ def _check(options: Sequence[Option], given: dict[str, Any]) -> None:
         group, _, name = option.name.rpartition(".")
         if option.default is REQUIRED and name not in (given.get(group, {}) if group else given):
             raise InputError(f"{name.upper() if option.word else f'--{option.name}'} is required.")
-    for source in [given.get("data", {}).get("source"), *given.get("others", ())]:
-        if source:
-            as_settings(source).check()
+    if source := given.get("data", {}).get("source"):
+        as_settings(source).check()
+    for other in given.get("others", ()):
+        as_settings(other).check("--others")
+    detector = given.get("detector")
+    if detector and not (Path(detector).expanduser().is_dir() or re.fullmatch(HUB_ID, detector)):
+        raise InputError(f"--detector {detector} is not a folder or a hub id. Check the path.")
 
 
 def _probe(
     options: Sequence[Option],
-    given: dict[str, Any],
-    layers: list[Any],
-    named: Any,
+    configured: list[Any],
+    named: argparse.Namespace,
     flags: list[str],
-    renamed: bool,
+    name: str | None,
 ) -> dict[str, Any]:
-    """The probe that the configs, `--probe` and its flags make in that order, and its name."""
-    layers = [*(o.default for o in options if o.name == "probe" and o.default), *layers]
-    own = {}
+    """The probe that the default, the configs, `--probe` and its flags make in that order."""
+    layers = [*(o.default for o in options if o.name == "probe" and o.default), *configured]
     if named.probe:
         layers.append(yaml.safe_load(named.probe) if named.probe.startswith("{") else named.probe)
-        own = {"name": None} if "name" in given and not renamed else {}
-    if not layers and not flags:
-        return {}
-    if layers and isinstance(layers[-1], str) and not (flags or named.member or named.print_config):
-        return own | {"probe": layers[-1]}
-
-    from layermix.commands.methods import make_probe, spelled_out, title_of
-
-    member = [{"init_args": {"member": named.member}}] if named.member else []
-    probe = make_probe(reduce(merged, map(spelled_out, [*layers, *member]), {}), flags)
-    last = next((one for one in layers[::-1] if isinstance(one, str) or "class_path" in one), None)
+    if named.member:
+        layers.append({"init_args": {"member": named.member}})
+    last = next(filter(_names_class, reversed(layers)), None)
+    if isinstance(last, str):
+        read_probe(last)  # a wrong name or path is told before torch is imported
+    if not flags and (not layers or (isinstance(layers[-1], str) and not named.print_config)):
+        return {"probe": last}
+    probe = make_probe(reduce(merged, map(spelled_out, layers), {}), flags)
+    made: dict[str, Any] = {"probe": probe.spec() if named.print_config else probe}
     if any(option.name == "name" for option in options):
-        own = {"name": title_of(last, probe, (given | own).get("name"))}
-    return own | {"probe": probe.spec() if named.print_config else probe}
+        made["name"] = title_of(last, probe, name)
+    return made
 
 
 def _with_defaults(options: Sequence[Option], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Many methods on the same folds."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
@@ -25,6 +26,7 @@ def compare(
     name: str | None = None,
     threshold: Target | Options | None = None,
     slices: Sequence[str] = (),
+    seeds: Sequence[int] = (),
     **options: Unpack[JobOptions],
 ) -> Outcome | None:
     """Evaluate many methods on the same folds, and test each against a reference.
@@ -41,12 +43,15 @@ def compare(
         name: Its name in tables.
         threshold: What the flags in the slices keep to.
         slices: Also give results by the values of these columns.
+        seeds: Run once with each, and table the mean and spread.
     """
     job, settings, target = Job.of(options), as_settings(data), coerce(Target, threshold)
+    seeds = job.checked(seeds)
     datasets = job.datasets(settings)
 
     from layermix.commands.comparison import choose_methods, run_comparison
     from layermix.commands.methods import make_probe, title_of
+    from layermix.commands.seeds import over_seeds
 
     own = make_probe(probe)
     title = title_of(probe, own, name)
@@ -61,4 +66,7 @@ def compare(
     config = job.config(
         settings, **given, probe=own.spec(), name=title, threshold=target, slices=words(slices)
     )
-    return run_comparison(job, config, datasets, chosen, leader, target)
+    work = partial(
+        run_comparison, datasets=datasets, methods=chosen, reference=leader, target=target
+    )
+    return over_seeds(seeds, work, job, config, datasets, chosen.values(), "compare", "compare")

@@ -12,14 +12,13 @@ from layermix.commands.job import (
     Data,
     Options,
     as_config,
-    check_seed,
     from_anywhere,
     require_splits,
     words,
 )
 from layermix.commands.outcome import Outcome
 from layermix.core.errors import InputError
-from layermix.core.options import coerce
+from layermix.core.options import check_seed, coerce
 from layermix.core.rows import number
 from layermix.datamodules.folds import CrossValidation
 from layermix.detection.target import Target

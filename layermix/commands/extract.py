@@ -32,6 +32,7 @@ def extract(
     name: str | None = None,
     threshold: Target | Options | None = None,
     slices: Sequence[str] = (),
+    seeds: Sequence[int] = (),
     **options: Unpack[JobOptions],
 ) -> None:
     """Fill the activation cache and stop. It takes the options of `train`, so one config serves.

@@ -32,8 +32,6 @@ from layermix.sources.writing import write_table
 
 RESULTS = "results.json"
 WORK = "unfinished"
-
-
 LIBRARIES = ("torch", "lightning", "transformers", "scikit-learn", "layermix")
 
 log = logging.getLogger(__name__)
@@ -57,31 +55,27 @@ class RunFolder:
         content: object,
         processes: Processes | None = None,
     ) -> Iterator[Self]:
-        """Hold the folder that `config` asks for. A run with that and the same `content` is resumed."""
-        source, wandb, loggers = (
-            Path(config["data"]["source"].strip("<>")),
-            WandbSettings(**config["wandb"]),
-            [],
-        )
+        """Hold the folder that `config` asks for, resuming a run of the same `content`."""
+        source, wandb = Path(config["data"]["source"]), WandbSettings(**config["wandb"])
+        if source.name.startswith("<"):  # data in memory
+            source = Path("frame")
+        default = Path("runs", f"{source.stem.replace(' ', '-')}-{name}".lower())
+        identity = digest(({**config, "output": None, "wandb": None}, content))
+        logger = None
         with ExitStack() as stack:
 
             def open_folder() -> Path:
-                identity = digest(({**config, "output": None, "wandb": None}, content))
-                requested = config["output"] or Path(
-                    "runs", f"{source.stem.replace(' ', '-')}-{name}".lower()
-                )
-                folder = stack.enter_context(claim(Path(requested), identity))
+                nonlocal logger
+                folder = stack.enter_context(claim(Path(config["output"] or default), identity))
                 if (folder / "config.yaml").exists():
                     log.info("Resuming the unfinished run in %s", folder)
                 with atomically(folder / "config.yaml") as partial:
                     partial.write_bytes(yaml.safe_dump(config, sort_keys=False, encoding="utf-8"))
-                loggers.append(
-                    stack.enter_context(wandb_run(wandb, folder, config, job_type=command))
-                )
+                logger = stack.enter_context(wandb_run(wandb, folder, config, job_type=command))
                 return folder
 
             path = (processes or Processes()).on_first(open_folder)
-            yield cls(command, path, source.name, next(iter(loggers), None), wandb.log_text)
+            yield cls(command, path, source.name, logger, wandb.log_text)
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:

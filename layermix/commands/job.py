@@ -1,8 +1,9 @@
 """The options that the commands with a run folder share, so that one config file serves them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, Self, TypedDict
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from layermix.core.errors import InputError
 from layermix.core.formats import FORMAT_VERSION
-from layermix.core.options import coerce
+from layermix.core.options import check_seed, coerce
 from layermix.core.sentences import sentence_rows
 from layermix.datamodules.folds import CrossValidation
 from layermix.llm.settings import LLMSettings
@@ -54,9 +55,9 @@ class Job:
     Args:
         output: The run folder. Default: under runs/.
         cache_dir: Default: $LAYERMIX_CACHE, else the user's cache folder.
-        seed: Seeds folds, weights and resampling.
-        others: More datasets, for DAFT and the transfer and scaling studies. Add one with --others+.
-        trainer: Arguments of Lightning's Trainer, such as --trainer.devices 4. See --trainer.help.
+        seed: Seeds weights, resampling and, without --cv.seed, the folds.
+        others: More datasets, for DAFT and some studies. Add one with --others+.
+        trainer: For Lightning's Trainer, as in --trainer.devices 4. --trainer.help lists them.
     """
 
     output: str | None = None
@@ -83,11 +84,26 @@ class Job:
         made: dict[str, Any] = {
             name: coerce(kind, options.get(name)) for name, kind in kinds.items()
         }
-        made |= {name: str(options[name]) for name in ("output", "cache_dir") if options.get(name)}
+        for name in ("output", "cache_dir"):
+            if not isinstance(path := options.get(name), str | PathLike | None):
+                raise InputError(f"`{name}` takes the path of a folder, not {path!r}.")
+            made[name] = path and str(path)
         return coerce(cls, {**options, **made})
 
+    def checked(self, seeds: Sequence[int]) -> list[int]:
+        """The seeds of `--seeds`."""
+        if isinstance(seeds, str) or not isinstance(seeds, Collection):
+            raise InputError("`seeds` takes a list, as in [0, 1, 2]. For one run, give `seed`.")
+        for seed in seeds:
+            check_seed(seed, "Each of --seeds")
+        if len(set(seeds)) < len(seeds):
+            raise InputError("--seeds lists a seed twice, which would narrow the spread. Drop one.")
+        if len(seeds) and self.seed:
+            raise InputError("--seeds replaces --seed. To hold the folds still, pass --cv.seed.")
+        return list(map(int, seeds))
+
     def datasets(self, data: DataSettings) -> list[Examples]:
-        """The rows of `data`, and then of each of `others`. Every fault of theirs is raised here."""
+        """The rows of `data`, then of each of `others`. Every fault of theirs is raised here."""
         own, *others = (labelled(settings) for settings in [data, *map(as_settings, self.others)])
         require_splits(own, data, "train", "test")
         for given, other in zip(self.others, others, strict=True):
@@ -107,11 +123,6 @@ class Job:
         )
 
 
-def check_seed(seed: object, flag: str = "--seed") -> None:
-    if not (isinstance(seed, int | np.integer) and 0 <= seed < 2**32):
-        raise InputError(f"{flag} must be a whole number between 0 and {2**32 - 1}.")
-
-
 def require_splits(examples: Examples, data: DataSettings, *needed: str) -> None:
     """If the rows have a split, the `needed` parts must be there, each with both classes."""
     if examples.splits is None:
@@ -121,8 +132,8 @@ def require_splits(examples: Examples, data: DataSettings, *needed: str) -> None
         if part not in examples.splits:
             raise InputError(
                 f"--data.split_column {data.split_column} marks no row as {part}{within}, only as "
-                f"{' and '.join(sorted(set(examples.splits)))}. Add {part} rows, or drop the option "
-                "to use all rows alike."
+                f"{' and '.join(sorted(set(examples.splits)))}. Add {part} rows, or drop the "
+                "option to use all rows alike."
             )
     for part in (*needed, "validation") if "train" in needed else needed:
         if len(classes := set(examples.labels[examples.splits == part])) == 1:
@@ -166,8 +177,8 @@ def as_config(*objects: Any, **options: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, DataSettings) and value.path and not Path(value.source).is_absolute():
-        value = replace(value, source=str(value.path.resolve()))
+    if isinstance(value, DataSettings):
+        value = _with_absolute_paths(value)
     if is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in fields(value)}
     if is_frame(value):
@@ -184,7 +195,20 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else f"{kind.__module__}.{kind.__qualname__}"
 
 
+def _with_absolute_paths(data: DataSettings) -> DataSettings:
+    parts = {f"{part}_source": own for part, own in data.parts.items() if own.split is None}
+    parts.pop("train_source", None)
+    paths: dict[str, Any] = {
+        name: str(own.path.resolve())
+        for name, own in {"source": data, **parts}.items()
+        if own.path and not Path(own.source).is_absolute()
+    }
+    return replace(data, **paths)
+
+
 def words(value: Sequence[str] | str) -> list[str]:
     """Names from a list, or from one text with commas."""
     given = [value] if isinstance(value, str) else value
+    if not (isinstance(given, Collection) and all(isinstance(text, str) for text in given)):
+        raise InputError(f"Pass a list of names, not {value!r}.")
     return [name.strip() for text in given for name in text.strip("[]").split(",") if name.strip()]

@@ -1,18 +1,17 @@
-"""Probes and Trainer options, from names, files, mappings and flags."""
+"""Probes and Trainer options, from names, files and flags. Only making one imports torch."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
-from lightning.pytorch import Trainer
 
 from layermix.commands.config_files import BUNDLED, YAML, read_yaml
 from layermix.core.errors import InputError, causes
-from layermix.probes import Classifier, Probe
-from layermix.probes.classifier import estimator_class, is_estimator
-from layermix.probes.configured import instantiate
+
+if TYPE_CHECKING:
+    from layermix.probes import Probe
 
 # What a run controls itself, or what would make it evaluate on only some of the rows.
 RESERVED = {
@@ -30,25 +29,37 @@ def probe_names() -> list[str]:
     return sorted(path.stem for path in BUNDLED.glob("probe/*.yaml"))
 
 
-def bundled_probe(name: str) -> Probe:
+def read_probe(name: str) -> dict[str, Any]:
+    """The class and arguments that a bundled name, a YAML file or an import path stands for."""
+    if "." in name:
+        return read_yaml(name) if name.endswith(YAML) else {"class_path": name}
     if name.lower() not in probe_names():
         raise InputError(
             f"There is no probe named {name!r}. Choose from {', '.join(probe_names())}, or give "
             "the import path of your own class. Methods that need no training run in `layermix "
             "compare`."
         )
-    return instantiate(read_yaml(BUNDLED / "probe" / f"{name.lower()}.yaml"))
+    return read_yaml(BUNDLED / "probe" / f"{name.lower()}.yaml")
 
 
-def make_probe(probe: Any, flags: Sequence[str] = ()) -> Probe:
+def bundled_probe(name: str) -> "Probe":
+    from layermix.probes.configured import instantiate
+
+    return instantiate(read_probe(name))
+
+
+def make_probe(probe: Any, flags: Sequence[str] = ()) -> "Probe":
     """From a probe, a name, a YAML file, an import path or a mapping, and `--probe.*` flags."""
+    from layermix.probes import Classifier, Probe
+    from layermix.probes.classifier import is_estimator
+
     if isinstance(probe, Probe):
         return probe
     if is_estimator(probe) and not isinstance(probe, type):
         return Classifier.like(probe)
     if not isinstance(probe, str | Path | Mapping):
         raise InputError(
-            f"`probe` takes a name such as 'layermix_plus', or a probe such as MLP(), not {probe!r}."
+            f"`probe` takes a name such as 'layermix_plus' or a probe such as MLP(), not {probe!r}."
         )
     if isinstance(probe, str) and "." not in probe and not flags:
         return bundled_probe(probe)
@@ -64,15 +75,19 @@ def spelled_out(probe: Any) -> Any:
         return {key: spelled_out(item) if key in nested else item for key, item in probe.items()}
     if not isinstance(probe, str | Path):
         return probe
-    if str(probe).endswith(YAML):
-        return spelled_out(read_yaml(probe))
-    if "." in str(probe) and estimator_class(str(probe)):
-        return Classifier(str(probe)).spec()
-    return {"class_path": probe} if "." in str(probe) else bundled_probe(str(probe)).spec()
+    from layermix.probes.classifier import Classifier, estimator_class
+
+    if (name := str(probe)).endswith(YAML):
+        return spelled_out(read_yaml(name))
+    if "." not in name:
+        return bundled_probe(name).spec()
+    return Classifier(name).spec() if estimator_class(name) else {"class_path": name}
 
 
-def title_of(given: Any, probe: Probe, name: str | None) -> str:
+def title_of(given: Any, probe: "Probe", name: str | None) -> str:
     """What tables call a probe: its `name`, else as it was `given`, else by its class."""
+    from layermix.probes import Classifier
+
     kind = type(probe.model if isinstance(probe, Classifier) else probe).__name__
     if not name and isinstance(given, str | Path):
         name = Path(given).stem if str(given).endswith(YAML) else str(given).rpartition(".")[2]
@@ -85,9 +100,14 @@ def trainer_options(
     """The given Trainer arguments, checked: as plain data, and with their classes made."""
     if not (options or flags):
         return {}, {}
+    from lightning.pytorch import Trainer
+
     parser = ArgumentParser(prog="layermix", exit_on_error=False)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=RESERVED)
     parser.set_defaults({"trainer.devices": 1})
+    if "--trainer.help" in flags:
+        parser.print_help()
+        raise SystemExit(0)
     defaults = parser.get_defaults().trainer.as_dict()
     given, made = _parse(parser, {"trainer": dict(options)}, flags)
     # Only what differs is kept, so that a config outlives Lightning's defaults.

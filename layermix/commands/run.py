@@ -51,12 +51,8 @@ class Prepared(NamedTuple):
 
         `poolings` that are not cached by default join those of the job.
         """
-        unusual = [
-            p
-            for p in dict.fromkeys(poolings)
-            if p in ("max", "prompt") and p not in job.llm.poolings
-        ]
-        llm = replace(job.llm, poolings=(*job.llm.poolings, *unusual))
+        unusual = [pooling for pooling in poolings if pooling in ("max", "prompt")]
+        llm = replace(job.llm, poolings=tuple(dict.fromkeys([*job.llm.poolings, *unusual])))
         trainer = trainer_options(job.trainer)[1]
         rank_zero_only(job.wandb.check)()
         processes = launch(trainer)

@@ -1,9 +1,11 @@
 """The main job."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
+from layermix.commands.methods import make_probe, title_of
 from layermix.commands.outcome import Outcome
 from layermix.core.options import coerce
 from layermix.detection.target import Target
@@ -20,6 +22,7 @@ def train(
     name: str | None = None,
     threshold: Target | Options | None = None,
     slices: Sequence[str] = (),
+    seeds: Sequence[int] = (),
     **options: Unpack[JobOptions],
 ) -> Outcome | None:
     """Cross-validate a probe, then fit it on all rows and save it as a detector.
@@ -31,19 +34,24 @@ def train(
         name: The probe's name in tables.
         threshold: What the threshold keeps to.
         slices: Also give results by the values of these columns.
+        seeds: Run once with each, and table the mean and spread.
 
     Returns:
         The run, with its `results` and `detector`. Of several processes, only the first gets it.
     """
     job, settings, target = Job.of(options), as_settings(data), coerce(Target, threshold)
+    seeds = job.checked(seeds)
     datasets = job.datasets(settings)
 
     from layermix.commands.detectors import make_detector
-    from layermix.commands.methods import make_probe, title_of
+    from layermix.commands.seeds import over_seeds
 
     template = make_probe(probe)
     title = title_of(probe, template, name)
     config = job.config(
         settings, probe=template.spec(), name=title, threshold=target, slices=words(slices)
     )
-    return make_detector("train", job, config, datasets, template, title, target)
+    work = partial(
+        make_detector, "train", datasets=datasets, template=template, name=title, target=target
+    )
+    return over_seeds(seeds, work, job, config, datasets, [template], "train", title)

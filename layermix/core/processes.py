@@ -44,17 +44,19 @@ class Processes:
         try:
             result = compute()
         except Exception as error:
-            kinds = NotApplicable, InputError, OSError
-            kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
-            own, told = (
-                error,
-                kind(f"{error!r} in process {self.rank}" if kind is RuntimeError else str(error)),
-            )
+            own, told = error, self._retold(error)
         results, errors = zip(*self.gather((result, told)), strict=True)
         if failure := own or next(filter(None, errors), None):
             failure.add_note(IN_STEP)
             raise failure
         return list(results)
+
+    def _retold(self, error: Exception) -> Exception:
+        """As a type that every process can unpickle."""
+        for kind in (NotApplicable, InputError, OSError):
+            if isinstance(error, kind):
+                return kind(str(error))
+        return RuntimeError(f"{error!r} in process {self.rank}")
 
     def on_first(self, compute: Callable[[], T]) -> T:
         """Compute on the first process. All get the result, or fail together."""

@@ -100,11 +100,15 @@ class Evaluation:
         self.scorer = LayerScorer(data, [folds.outer, *folds.inner], fitter.processes)
         """Under the outer folds, and `under(fold + 1)` within the training rows of one."""
         self._whole = LayerScorer(data, [folds.outer], fitter.processes, most_rows=np.inf)
+        self._inner = [self.scorer.under(fold + 1) for fold in range(len(folds.inner))]
+        if len(folds.inner) == 1:  # solved apart, so that a split's test rows sway no rounding
+            self._inner = [LayerScorer(data, folds.inner, fitter.processes)]
 
     def curve(self, sites: Sequence[Site], C: float, nested: bool = True) -> LayerScores:
         """L2-LR at each site on the outer folds. If `nested`, the inner ones are solved too."""
         is_whole = len(self.data.labels) <= layer_scores.MOST_ROWS
-        return (self.scorer if nested and is_whole else self._whole)(sites, C)
+        together = nested and is_whole and len(self._inner) > 1
+        return (self.scorer if together else self._whole)(sites, C)
 
     def cross_validate(self, probe: Probe, name: str = "", standardise: bool = False) -> HeldOut:
         """Choose layers and train on each fold's training rows alone, and predict the rest."""
@@ -112,7 +116,7 @@ class Evaluation:
         probes = []
         for fold, (train, test) in enumerate(zip(self.outer.trains, self.outer.tests, strict=True)):
             data, title = self.data.subset(train, test), f"{name}/fold_{fold}".lstrip("/")
-            fitted = self.fitter.fit(probe, data, self.scorer.under(fold + 1), title)
+            fitted = self.fitter.fit(probe, data, self._inner[fold], title)
             probes.append(fitted)
             logits[test], found = self.fitter.predict(fitted, data)
             if found is not None and data.reader:
@@ -130,7 +134,7 @@ class Evaluation:
         curve = self.curve(mix.candidates(self.data.activations.sites), mix.ranking_C)
         logits = np.full(len(self.data.labels), np.nan)
         for fold, (train, test) in enumerate(zip(self.outer.trains, self.outer.tests, strict=True)):
-            plan = mix.select(self.data.subset(train), self.scorer.under(fold + 1 if nested else 0))
+            plan = mix.select(self.data.subset(train), self._inner[fold] if nested else self.scorer)
             members = curve.logits[[curve.sites.index(member.sites[0]) for member in plan]][:, test]
             weights = torch.tensor([member.weight for member in plan])
             logits[test] = mix_logits(torch.from_numpy(members), weights)

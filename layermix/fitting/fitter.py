@@ -28,6 +28,7 @@ from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.fitting.launch import QUIET, contained, environment
 from layermix.probes import LayerMix, Probe
+from layermix.probes.base import Plan
 from layermix.probes.checkpoints import (
     AtomicCheckpoints,
     is_sound,
@@ -49,7 +50,7 @@ WORTH_KEEPING = 0.5  # seconds
 
 
 class Predicted(NamedTuple):
-    """Logits in the order of the data's `predict_rows`, and of their tokens if the probe has any."""
+    """Logits of the data's `predict_rows` in order, and of their tokens if the probe has any."""
 
     logits: np.ndarray
     token_logits: np.ndarray | None
@@ -78,20 +79,13 @@ class Fitter:
         scorer: LayerScorer | None = None,
         name: str = "probe",
     ) -> Probe:
-        """A new probe like `template`, fitted to the training rows, whose layers `scorer` scores."""
+        """A new probe like `template`, fitted to the training rows. `scorer` ranks its layers."""
         probe, processes = template.fresh(), self.processes
-        probe.next_plan = plan = probe.select(
-            data, scorer or LayerScorer(data, processes=processes)
-        )
-        folder = None
-        if self.work and probe.storable:
-            members = [(member.probe.spec(), *member[1:]) for member in plan]
-            key = digest(
-                (name, members, data.seed, digest(data.train_rows.tobytes()), code_of(probe))
-            )
-            folder = self.work / processes.on_first(lambda: key)
-            if processes.on_first(partial(is_sound, folder / "done.ckpt")):
-                return load_checkpoint(folder / "done.ckpt")
+        scorer = scorer or LayerScorer(data, processes=processes)
+        probe.next_plan = plan = probe.select(data, scorer)
+        folder = self._folder(probe, plan, data, name)
+        if folder and processes.on_first(partial(is_sound, folder / "done.ckpt")):
+            return load_checkpoint(folder / "done.ckpt")
         if probe.batch_size or processes.count == 1:
             return self._train(probe, data, name, folder)
         state = processes.on_first(lambda: self._train(probe, data, name, folder).state_dict())
@@ -100,7 +94,7 @@ class Fitter:
         return probe.eval()
 
     def predict(self, probe: Any, data: ActivationDataModule) -> Predicted:
-        """As `Trainer.predict` and a saved detector would: in float32, whatever the training's type."""
+        """As `Trainer.predict` and a saved detector would: in float32, however it was trained."""
         processes, device = self.processes, self.processes.device
         rows = np.array_split(data.predict_rows, processes.count)[processes.rank]
 
@@ -119,7 +113,7 @@ class Fitter:
         return Predicted(logits, tokens[0] if tokens else None)
 
     def recall(self, key: object, compute: Callable[[], Any]) -> Any:
-        """The JSON value that an earlier try of this run stored, else `compute` on every process."""
+        """The JSON value that an earlier try of this run kept, else `compute` on every process."""
         if self.work is None:
             return compute()
         journal = Journal(self.work / "journal")
@@ -127,6 +121,16 @@ class Fitter:
             value = compute()
             self.processes.on_first(partial(journal.put, key, value))
         return value
+
+    def _folder(
+        self, probe: Probe, plan: Plan, data: ActivationDataModule, name: str
+    ) -> Path | None:
+        """For this fit's checkpoints. It changes with anything that would change the fit."""
+        if not (self.work and probe.storable):
+            return None
+        members = [(member.probe.spec(), member.sites, member.weight) for member in plan]
+        key = digest((name, members, data.seed, digest(data.train_rows.tobytes()), code_of(probe)))
+        return self.work / self.processes.on_first(lambda: key)
 
     @contained()
     def _train(
@@ -157,7 +161,7 @@ class Fitter:
             *_listed(options.get("plugins")),
         ]
         options["enable_checkpointing"] = any(isinstance(c, ModelCheckpoint) for c in callbacks)
-        # Never the current folder: under SLURM, Lightning loads any `hpc_ckpt` that lies in this one.
+        # Never the current folder: under SLURM, Lightning loads any `hpc_ckpt` in this one.
         root = self.work.parent if self.work else Path(tempfile.gettempdir(), uuid.uuid4().hex)
 
         trainer, start = Trainer(**QUIET | options, default_root_dir=root), time.monotonic()

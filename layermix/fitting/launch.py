@@ -71,54 +71,58 @@ def contained() -> Iterator[None]:
 
 
 def environment(alone: bool) -> list[Any]:
-    """Plugins for a Trainer. Left to itself under SLURM, it would save and load `hpc_ckpt` files."""
+    """Plugins for a Trainer, which under SLURM would otherwise save an `hpc_ckpt` on a signal."""
     if alone:
         return [LightningEnvironment()]
-    return [SLURMEnvironment(auto_requeue=False)] if _under_srun() else []
+    return [SLURMEnvironment(auto_requeue=False)] if _under_slurm() else []
 
 
-def _under_srun() -> bool:
+def _under_slurm() -> bool:
     return SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+
+
+def _tasks() -> int:
+    """How many SLURM started. A batch script is one, however many it has reserved."""
+    is_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    return 1 if is_script else int(os.environ["SLURM_NTASKS"])
 
 
 @contained()
 def launch(options: dict[str, Any]) -> Processes:
     """Check the Trainer options, and start or join the processes that they ask for."""
     _check(options)
+    trial = {"enable_checkpointing": True, "plugins": environment(alone=True)}
     try:
-        trainer = Trainer(
-            **QUIET
-            | copy.deepcopy(options)
-            | {"enable_checkpointing": True, "plugins": environment(True)}
-        )
+        trainer = Trainer(**QUIET | copy.deepcopy(options) | trial)
     except _REFUSALS as error:
         raise InputError(f"The --trainer options cannot be used: {error}") from error
     each, nodes = trainer.num_devices, options.get("num_nodes", 1)
-    if _under_srun() and (tasks := int(os.environ["SLURM_NTASKS"])) != each * nodes:
-        raise InputError(
-            f"SLURM started {tasks} tasks, but --trainer.devices and --trainer.num_nodes ask for "
-            f"{each * nodes}, one a device. Launch with `srun --nodes={nodes} "
-            f"--ntasks-per-node={each} python train.py ...`, or change those options."
-        )
-    if (
-        not _under_srun()
-        and (started := int(os.environ.get("WORLD_SIZE", each * nodes))) != each * nodes
-    ):
-        raise InputError(
-            f"{started} processes were started, but --trainer.devices and --trainer.num_nodes "
-            f"ask for {each * nodes}. Make them agree."
-        )
+    _require_started(each, nodes)
     if each * nodes == 1:
         return Processes(trainer.strategy.root_device)
     placement = {"devices": 1} | {key: options[key] for key in PLACEMENT if key in options}
+    strategy = DDPStrategy(timeout=PATIENCE)
     try:
-        fabric = Fabric(
-            strategy=DDPStrategy(timeout=PATIENCE), plugins=environment(False), **placement
-        )
+        fabric = Fabric(strategy=strategy, plugins=environment(alone=False), **placement)
         fabric.launch()
     except _REFUSALS as error:
         raise InputError(f"Cannot use the devices that --trainer asks for: {error}") from error
     return Processes(fabric.device, fabric.global_rank, fabric.world_size)
+
+
+def _require_started(each: int, nodes: int) -> None:
+    """Too few processes would leave devices idle, and too many would each run the whole job."""
+    wanted = each * nodes
+    asked = f"--trainer.devices and --trainer.num_nodes ask for {wanted}"
+    if not _under_slurm():
+        if (started := int(os.environ.get("WORLD_SIZE", wanted))) != wanted:
+            raise InputError(f"{started} processes were started, but {asked}. Make them agree.")
+    elif (tasks := _tasks()) != wanted:
+        raise InputError(
+            f"SLURM started {tasks} task{'s' * (tasks > 1)}, but {asked}, one a device. Launch "
+            f"with `srun --nodes={nodes} --ntasks-per-node={each} python train.py ...`, or change "
+            "those options."
+        )
 
 
 def _check(options: dict[str, Any]) -> None:

@@ -64,7 +64,7 @@ def wandb_run(
                 resume="allow",
                 reinit="create_new",  # the caller may have a run of their own
                 name=folder.name,
-                group=settings.group or os.environ.get("WANDB_RUN_GROUP") or folder.name,
+                group=settings.group_for(folder),
                 job_type=job_type,
                 dir=folder.resolve(),
                 project=settings.project or os.environ.get("WANDB_PROJECT", "layermix"),

@@ -100,7 +100,7 @@ class Findings:
 
 
 def readable(frame: DataFrame) -> DataFrame:
-    """For people: cells as text, no empty column, and a `_low` and `_high` pair as one interval."""
+    """For people: cells as text, no empty column, and each interval or `_sd` in one cell."""
     cells = {
         str(name): [_format(str(name), c) for c in column.tolist()]
         for name, column in frame.items()
@@ -113,13 +113,16 @@ def readable(frame: DataFrame) -> DataFrame:
         cells[f"{stem}_low"] = [f"{low} to {high}" if low and high else "" for low, high in bounds]
         of = f" of {_title(stem)}" if len(stems) > 1 else ""
         titles[f"{stem}_low"] = f"95% interval{of}"
+    for name in [name for name in cells if f"{name}_sd" in cells]:
+        pairs = zip(cells[name], cells.pop(f"{name}_sd"), strict=True)
+        cells[name] = [f"{mean} ± {spread}" if spread else mean for mean, spread in pairs]
     filled = DataFrame({name: texts for name, texts in cells.items() if any(texts)})
     return filled.rename(columns=titles)
 
 
 def numeric_columns(texts: DataFrame) -> list[str]:
     """The columns of a readable table that hold only numbers and intervals, and so align right."""
-    number = re.compile(r"(-?\d[\d.e+-]*( to -?[\d.]+)?)?")
+    number = re.compile(r"(-?\d[\d.e+-]*( (to|±) -?[\d.]+)?)?")
     return [name for name, cells in texts.items() if all(map(number.fullmatch, cells))]
 
 

@@ -21,6 +21,7 @@ LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "±": r"$\pm$",
         # pdfLaTeX does not know these, which the studies' tables use.
         "−": "$-$",
         "α": r"$\alpha$",

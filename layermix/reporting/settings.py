@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from layermix.core.errors import InputError
@@ -31,6 +32,9 @@ class WandbSettings:
         usual = "online" if os.environ.get("WANDB_SWEEP_ID") else "offline"
         mode = self.mode or os.environ.get("WANDB_MODE") or usual
         return {"dryrun": "offline", "run": "online"}.get(mode, mode)
+
+    def group_for(self, folder: Path) -> str:
+        return self.group or os.environ.get("WANDB_RUN_GROUP") or folder.name
 
     def check(self) -> None:
         """W&B would prompt, or fail, only when the run first logs."""

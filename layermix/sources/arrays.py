@@ -30,6 +30,15 @@ def row_digests(hidden: Any) -> list[bytes]:
     return [xxhash.xxh3_128_digest(row.data) for row in rows]
 
 
+def stacked(parts: list[Any]) -> Any:
+    """The rows of several arrays or tensors as one."""
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.concatenate(parts)
+    import torch
+
+    return torch.cat(list(map(torch.as_tensor, parts)))
+
+
 def read_arrays(source: str | Path) -> tuple[Any, Table]:
     """`hidden`, as an array or a tensor, and a table of the arrays that hold one value a row."""
     path = Path(source).expanduser()

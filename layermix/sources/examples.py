@@ -2,7 +2,8 @@
 
 import logging
 import textwrap
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import xxhash
 
 from layermix.core.errors import InputError
 from layermix.core.rows import Row, number
-from layermix.sources.arrays import holds_arrays, read_arrays, row_digests
+from layermix.sources.arrays import holds_arrays, read_arrays, row_digests, stacked
 from layermix.sources.checks import check_contradictions, require_no_other_text
 from layermix.sources.columns import (
     USUAL_NAMES,
@@ -54,6 +55,8 @@ class Examples:
     """(row,) "train", "validation" or "test"."""
     one_prompt: bool = False
     """Whether all rows of the source have the same prompt and context."""
+    group_column: str | None = None
+    """The column of `extras` that the groups follow, if there is one."""
 
     def __post_init__(self) -> None:
         if not len(self.numbers):
@@ -131,6 +134,18 @@ def shared_groups(a: Examples, b: Examples) -> np.ndarray:
 def load_examples(settings: DataSettings) -> Examples:
     """Read and check the rows. Every fault of the data is raised here, before any slow work."""
     settings.check()
+    if parts := settings.parts:
+        examples = _joined({part: _from_source(own) for part, own in parts.items()})
+    else:
+        examples = _from_source(settings)
+    if crossing := examples.crossing_groups:
+        log.warning(
+            "%d groups have rows in more than one split, so the result may flatter.", crossing
+        )
+    return examples
+
+
+def _from_source(settings: DataSettings) -> Examples:
     examples = _from_arrays(settings) if holds_arrays(settings.name) else _from_table(settings)
     if settings.limit:
         examples = examples.first_groups(settings.limit)
@@ -143,11 +158,52 @@ def load_examples(settings: DataSettings) -> Examples:
     )
     for reason, count in examples.left_out.items():
         log.warning("Left out %d %s: %s", count, "row" if count == 1 else "rows", reason)
-    if crossing := examples.crossing_groups:
-        log.warning(
-            "%d groups have rows in more than one split, so the result may flatter.", crossing
-        )
     return examples
+
+
+def _joined(parts: Mapping[str, Examples]) -> Examples:
+    """The splits one after another. Each row keeps the number that it has in its own source."""
+    first, *_ = sources = list(parts.values())
+    if len({own.rows == [] and tuple(own.hidden.shape[1:]) for own in sources}) > 1:
+        raise InputError("The splits must all be text, or all be activations of one shape.")
+    for part, own in parts.items():
+        if differing := _fields(own) ^ _fields(first):
+            raise InputError(
+                f"Of the train and the {part} rows, only one kind has a {min(differing)}. Give "
+                "their columns the same names."
+            )
+    rows = [row for own in sources for row in own.rows]
+    hidden = None if rows else stacked([own.hidden for own in sources])
+    # Names from a column mean the same in every source, and numbers of our own do not.
+    groups = [
+        group if own.group_column else f"{part} {group}"
+        for part, own in parts.items()
+        for group in own.groups
+    ]
+    texts = contents(rows)
+    links: list[Any] = [texts] if rows else [near_duplicates(hidden).tolist()]
+    if rows and not all(own.group_column for own in sources):
+        links += topic_links(texts)
+    names = dict.fromkeys(name for own in sources for name in own.extras)
+    return replace(
+        first,
+        labels=np.concatenate([own.labels for own in sources]),
+        groups=merge_named(groups, join(links).tolist()),
+        extras={
+            name: [cell for own in sources for cell in own.extras.get(name, [None] * len(own))]
+            for name in names
+        },
+        rows=rows,
+        hidden=hidden,
+        numbers=np.concatenate([own.numbers for own in sources]),
+        left_out=dict(sum((Counter(own.left_out) for own in sources), Counter[str]())),
+        splits=np.repeat(list(parts), list(map(len, sources))),
+        one_prompt=len({text[:2] for text in texts}) == 1,
+    )
+
+
+def _fields(examples: Examples) -> set[str]:
+    return {name for row in examples.rows for name in row.fields}
 
 
 def _from_table(settings: DataSettings) -> Examples:
@@ -188,7 +244,7 @@ def _from_table(settings: DataSettings) -> Examples:
 
     texts = contents(rows)
     template = QUESTION_TEMPLATE if settings.name == "facts" else "{prompt}"
-    read = [column for role, column in used.items() if role != "split"]
+    read = [column for role, column in used.items() if role not in ("group", "split")]
     examples = Examples(
         labels[kept],
         _groups(table, texts, used.get("group")),
@@ -199,6 +255,7 @@ def _from_table(settings: DataSettings) -> Examples:
         left_out={reason: count for reason, count in left_out.items() if count},
         splits=read_splits(table, settings),
         one_prompt=len({text[:2] for text in texts}) == 1,
+        group_column=used.get("group"),
     )
     check_contradictions(table, examples.identities(), examples.labels, unexplained)
     return examples
@@ -285,8 +342,8 @@ def _from_arrays(settings: DataSettings) -> Examples:
         table, hidden, labels = table.take(kept), hidden[kept], labels[kept]
 
     groups = _group_cells(table, group) if group in table.columns else list(map(str, table.places))
-    extras = {name: cells for name, cells in table.columns.items() if name not in (label, group)}
-    if unused := [name for name in extras if name != settings.split_column]:
+    extras = {name: cells for name, cells in table.columns.items() if name != label}
+    if unused := [name for name in extras if name not in (group, settings.split_column)]:
         log.info("Arrays: %s", describe_columns({"label": label}, unused))
     alike = near_duplicates(hidden).tolist()
     check_contradictions(table, alike, labels, ())
@@ -298,6 +355,7 @@ def _from_arrays(settings: DataSettings) -> Examples:
         numbers=kept,
         left_out=left_out,
         splits=read_splits(table, settings),
+        group_column=group if group in extras else None,
     )
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -86,6 +86,8 @@ class DataSettings(TextColumns):
         group_column: Rows with the same value here stay in one fold. By default, groups follow
             the context and the question.
         split_column: Says of each row whether it is for training, validation or test.
+        test_source: Test rows from another source, or from another split of this one.
+        validation_source: The same for the rows that choose layers and epochs.
         unit: What gets a score: each response, or each of its sentences.
         subset: The config name of a hub dataset.
         split: The split of a hub dataset or a DatasetDict.
@@ -104,6 +106,8 @@ class DataSettings(TextColumns):
     subset: str | None = None
     split: str | None = None
     begin_tags: tuple[str, ...] = ()
+    test_source: str | None = None
+    validation_source: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,6 +122,29 @@ class DataSettings(TextColumns):
             raise InputError("--data.limit must be at least 1.")
         if self.unit not in ("response", "sentence"):
             raise InputError("--data.unit must be response or sentence.")
+        if self.validation_source is not None and self.test_source is None:
+            raise InputError("--data.validation_source needs --data.test_source. Give both.")
+        if self.test_source is not None and self.split_column:
+            raise InputError(
+                "--data.test_source and --data.split_column both set the split. Drop one."
+            )
+
+    @property
+    def parts(self) -> dict[str, "DataSettings"]:
+        """The settings of each split, if they come from separate sources."""
+        if self.test_source is None:
+            return {}
+        own = replace(self, test_source=None, validation_source=None)
+        others = {"validation": self.validation_source, "test": self.test_source}
+        given = {part: source for part, source in others.items() if source is not None}
+        return {"train": own} | {part: own._beside(source) for part, source in given.items()}
+
+    def _beside(self, source: Any) -> "DataSettings":
+        """A bare word that names no source is another split of this one, if this can have any."""
+        other = replace(self, source=source, split=None, subset=None)
+        is_word = other.path and not other.path.exists() and re.fullmatch(r"[\w-]+", other.source)
+        has_splits = self.on_hub or self.in_memory or (self.path and self.path.is_dir())
+        return replace(self, split=source) if is_word and has_splits else other
 
     @property
     def in_memory(self) -> bool:
@@ -146,13 +173,15 @@ class DataSettings(TextColumns):
     def on_hub(self) -> bool:
         return not (self.in_memory or self.path or self.source == "facts")
 
-    def check(self) -> None:
-        """Raise if the source is a local file or folder that is not there."""
+    def check(self, flag: str = "--data.source") -> None:
+        """Raise if a source is a local file or folder that is not there."""
         if self.path and not self.path.exists():
             raise InputError(
-                f"--data.source {self.source} is not a file, a folder, a hub id (owner/name) or "
-                f"one of facts, {', '.join(RECIPES)}. Check the path."
+                f"{flag} {self.source} is not a file, a folder, a hub id (owner/name) or one of "
+                f"facts, {', '.join(RECIPES)}. Check the path."
             )
+        for part, settings in self.parts.items():
+            settings.check(f"--data.{part}_source")
 
 
 def as_settings(data: Any) -> DataSettings:

@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 
 def read_splits(table: Table, settings: DataSettings) -> np.ndarray | None:
     """(row,) "train", "validation" or "test", if the user named a column of them."""
-    if not settings.split_column:
-        _report_unnamed(table, settings)
+    column = find_role(table, "split", settings) if settings.split_column else None
+    _report_unused(table, [column or "", *settings.ignored])
+    if column is None:
         return None
-    column = find_role(table, "split", settings) or ""
     cells = text_cells(table, column)
-    splits = {cell: SPELLINGS.get(canonical(cell).removesuffix("_set")) for cell in set(cells)}
+    splits = {cell: _meaning(cell) for cell in set(cells)}
     for row, cell in enumerate(cells):
         if splits[cell] is None:
             raise InputError(
@@ -34,15 +34,24 @@ def read_splits(table: Table, settings: DataSettings) -> np.ndarray | None:
     return np.array([splits[cell] for cell in cells])
 
 
-def _report_unnamed(table: Table, settings: DataSettings) -> None:
+def _meaning(cell: object) -> str | None:
+    return SPELLINGS.get(canonical(str(cell)).removesuffix("_set"))
+
+
+def _report_unused(table: Table, settled: list[str]) -> None:
+    """Any other column that is called `split`, or that holds nothing but the names of several."""
     for column, cells in table.columns.items():
-        if canonical(column) != "split" or "split" in map(canonical, settings.ignored):
+        is_named = canonical(column) == "split"
+        if canonical(column) in map(canonical, settled) or not (is_named or _meaning(cells[0])):
             continue
-        if len(values := sorted(set(map(str, cells)))) > 1:
+        values = sorted(set(map(str, cells)))
+        if len(values) > 1 and (is_named or all(map(_meaning, values))):
             log.warning(
-                "Column %r (%s) is not used, so the folds mix its splits. To keep them, pass "
+                "Column %r (%s) is not used, so its splits are mixed. To keep them apart, pass "
                 "--data.split_column %s.",
                 column,
                 ", ".join(values[:5]),
                 column,
             )
+        elif is_named:
+            log.warning("Column %r is not used. It is %r in every row.", column, values[0])
