@@ -139,8 +139,8 @@ def test_the_documented_batch_script_asks_for_what_its_command_uses(cli):
     reserved = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)", page, flags=re.MULTILINE))
     (command,) = re.findall(r"^srun layermix (.*)", page.replace("\\\n", ""), flags=re.MULTILINE)
     trainer = yaml.safe_load(cli(*shlex.split(command), "--print_config"))["trainer"]
-    assert int(reserved["nodes"]) == trainer["num_nodes"]
-    assert int(reserved["ntasks-per-node"]) == int(reserved["gpus-per-node"]) == trainer["devices"]
+    assert reserved["nodes"] == str(trainer["num_nodes"])
+    assert reserved["ntasks-per-node"] == reserved["gpus-per-node"] == str(trainer["devices"])
 
 
 @pytest.mark.parametrize("damage", ["flipped", "truncated"])
@@ -179,7 +179,7 @@ class AsOnCuda(TorchDispatchMode):
 def test_a_deterministic_trainer_meets_no_operation_that_cuda_would_refuse(cli):
     source = tiny.save_planted(rows=120, layers=4, signal=(2,))
     methods = "layermix_plus", "mlp", "haloscope", "ccs", "tsv", "covfisher", "icr"
-    brief = "{mlp: {epochs: 1}, haloscope: {epochs: 1}, ccs: {epochs: 1}, tsv: {epochs: 1}}"
+    brief = "{mlp: {epochs: 1}, ccs: {epochs: 1}, tsv: {epochs: 1}}"
     options = "--methods", *methods, "--method_args", brief, "--trainer.deterministic=true"
     with AsOnCuda() as mode:
         cli("compare", "--data.source", source, *FEW, *options, "--output=run")

@@ -67,12 +67,10 @@ def difference(a: Origin | None, a_width: int, b: Origin | None, b_width: int) -
 def require_origin(theirs: Origin | None, width: int, ours: Origin | None, own_width: int) -> None:
     """Raise unless a probe of origin `ours` can read activations of origin `theirs`."""
     if what := difference(theirs, width, ours, own_width):
-        trained = (
-            f" ({ours.model}, {ours.format} format, template {ours.template!r})" if ours else ""
-        )
+        trained = ours and f" ({ours.model}, {ours.format} format, template {ours.template!r})"
         raise InputError(
-            f"These activations come from another {what} than the probe's{trained}. Extract them as "
-            "in training, or train again."
+            f"These activations come from another {what} than the probe's{trained or ''}. Extract "
+            "them as in training, or train again."
         )
 
 
