@@ -30,7 +30,7 @@ class Row:
         prompt: Clean text, or the turns of a chat that come before the response.
         response: Exactly as the user gave it, since every offset refers to it.
         context: Clean text that the response should rest on.
-        spans: The hallucinated ranges, sorted and apart, or None if nobody marked any row's.
+        spans: The hallucinated ranges, sorted and apart, or None if nobody marked them.
         part_of: For one sentence, its whole row and its place in that row's response.
     """
 

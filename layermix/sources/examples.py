@@ -238,6 +238,9 @@ def _from_table(settings: DataSettings) -> Examples:
             for n, row in enumerate(rows)
         ]
     labels = _labels(table, rows, used, settings)
+    # Such a row is wrong somewhere, so its words must not count as right.
+    for unmarked in np.flatnonzero([row.spans == () for row in rows] & (labels == 1)):
+        rows[unmarked] = replace(rows[unmarked], spans=None)
     kept = np.flatnonzero(labels != LEFT_OUT)
     left_out["another label"] = len(table) - len(kept)
     table, rows = table.take(kept), [rows[row] for row in kept]
