@@ -146,6 +146,13 @@ def test_response_labels_alone_mark_whole_sentences_and_say_so(llama, tmp_path):
     assert np.mean(right) > 0.8
 
 
+def test_a_hallucinated_row_with_no_span_is_not_taken_as_clean(llama):
+    frame = grounded.rows(3, wrong_share=1).assign(hallucinated=[1, 1, 1, 1, 1, 0])
+    frame["spans"] = [*frame["spans"][:4], [], []]
+    units = layermix.load_data(frame, llama).reader.units
+    assert np.isnan(units.labels[units.span(4)]).all() and not units.labels[units.span(5)].any()
+
+
 def test_it_needs_no_context_and_no_attention(tmp_path):
     frame = grounded.rows(20)
     frame["prompt"] = frame.pop("context")
@@ -154,7 +161,7 @@ def test_it_needs_no_context_and_no_attention(tmp_path):
     assert "attention" in run.headline
 
 
-def later_a_file_with_a_span_in_every_row_trains(llama, tmp_path):
+def test_a_file_with_a_span_in_every_row_trains(llama, tmp_path):
     run, new = train(grounded.rows(wrong_share=1), llama, tmp_path), grounded.rows(8, seed=1)
     assert run.results["auroc"] is None and run.results["span_f1"] > 0.9
     detector = Detector.load(run.folder)

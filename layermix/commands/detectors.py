@@ -15,6 +15,7 @@ from layermix.commands.job import Job
 from layermix.commands.judging import Found, Judged, Standing, length_marks, publish
 from layermix.commands.outcome import Outcome
 from layermix.commands.run import Prepared, folds_of
+from layermix.commands.words_alone import by_marked_share, publish_words, word_detector
 from layermix.core.errors import InputError
 from layermix.core.rows import number
 from layermix.core.sites import require_sites
@@ -66,7 +67,14 @@ def make_detector(
     before: Detector | None = None,
 ) -> Outcome | None:
     """Run on every process. `before` is a detector to compare with."""
-    examples = datasets[0]
+    source = examples = datasets[0]
+    if words_alone := template.locates and _lacks_factual_rows(source, job):
+        if target or before or config["slices"]:
+            raise InputError(
+                "Too few responses are factual to judge whole ones, which `adapt`, --threshold and "
+                "--slices need. Add factual rows, or train without those."
+            )
+        datasets = [examples := by_marked_share(source), *datasets[1:]]
     folds, *_ = (folds_of(own, job, fixed=False) for own in datasets)
     split = None if examples.splits is None else folds_of(examples, job)
     template.require_storable()
@@ -87,6 +95,13 @@ def make_detector(
             scores["before"] = fitter.predict(before.probe, data.subset([], slice(None))).logits
         if not prepared.processes.is_first:
             return None
+        if words_alone:
+            assert trained.held_out.token_logits is not None
+            detector = word_detector(trained.probe, data, trained.held_out.token_logits)
+            detector.fingerprints = np.unique(examples.fingerprints()[data.train_rows])
+            _save(detector, trained.probe, run.path)
+            found = _marks(trained, detector, examples) or []
+            return publish_words(run, detector, source, trained.tested.outer.folds, found, name)
 
         scores |= baseline_scores(trained.curve) | trained.tested.text_controls(examples.rows)
         # An old detector's AUROC on its own training rows would flatter it.
@@ -101,6 +116,17 @@ def make_detector(
         if before:
             standing = replace(standing, remark=_against(before, judged, job.seed))
         return publish(run, detector, judged, standing, config["slices"])
+
+
+def _lacks_factual_rows(examples: Examples, job: Job) -> bool:
+    """Whether spans are marked in so many rows that the rest cannot fill the folds."""
+    if not any(row.spans for row in examples.rows) or examples.labels.mean() <= 0.5:
+        return False
+    try:
+        folds_of(examples, job, fixed=False)
+    except InputError:
+        return True
+    return False
 
 
 def _train(

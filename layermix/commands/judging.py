@@ -92,12 +92,16 @@ class Judged:
         figures = {"f1": _f1(labels[flags].sum(), flags.sum(), labels.sum())}
         if self.span_counts is None:
             return figures
-        both, marked, true = self.span_counts.sum(axis=0).tolist()
-        return figures | {
-            "span_f1": _f1(both, marked, true),
-            "span_precision": both / max(marked, 1),
-            "span_recall": both / true,
-        }
+        return figures | span_figures(self.span_counts)
+
+
+def span_figures(counts: np.ndarray) -> dict[str, float]:
+    both, marked, true = counts.sum(axis=0).tolist()
+    return {
+        "span_f1": _f1(both, marked, true),
+        "span_precision": both / max(marked, 1),
+        "span_recall": both / true,
+    }
 
 
 @dataclass(frozen=True)
@@ -205,7 +209,10 @@ def _tables(
     if sliced:
         tables.append(_slices(judged, sliced))
     if judged.found:
-        tables.append(_marked_answers(judged, judged.found))
+        checked = judged.span_counts is not None
+        tables.append(
+            marked_answers(judged.examples, probabilities, judged.flagged, judged.found, checked)
+        )
     if standing.layers:
         tables.append(standing.layers)
     return [*tables, worst_errors(judged.examples, probabilities, standing.name)]
@@ -224,16 +231,17 @@ def _slices(judged: Judged, names: Sequence[str]) -> Exhibit:
     )
 
 
-def _marked_answers(judged: Judged, found: Found) -> Exhibit:
+def marked_answers(
+    examples: Examples, scores: np.ndarray, flagged: np.ndarray, found: Found, checked: bool
+) -> Exhibit:
     """Evenly spaced by score, so that the page shows misses and false alarms as they occur."""
-    examples, scores = judged.examples, judged.probabilities
     order = [n for n in np.argsort(-scores, kind="stable") if examples.labels[n] or found[n]]
     places = np.unique(np.linspace(0, len(order) - 1, SHOWN_ANSWERS).astype(int))
     items = [
-        Marked(examples.rows[n], scores[n], judged.flagged[n], found[n], examples.numbers[n])
+        Marked(examples.rows[n], scores[n], flagged[n], found[n], examples.numbers[n])
         for n in np.take(order, places)
     ]
-    return exhibits.marked_answers(items, checked=judged.span_counts is not None)
+    return exhibits.marked_answers(items, checked)
 
 
 def _predictions(judged: Judged) -> dict[str, Any]:

@@ -52,7 +52,10 @@ class Stream:
         return held + sum(map(sys.getsizeof, texts))
 
     def feed(self, text: str) -> list[Suspect]:
-        """Add a piece. Returns all spans of the sentences that have ended, which will not change."""
+        """Add a piece. Returns all spans of the sentences that have ended.
+
+        They are final, unless the context is read in windows: those narrow as an answer grows.
+        """
         if not isinstance(text, str):
             raise InputError(f"A stream takes text, not a {type(text).__name__}.")
         with self._lock:
