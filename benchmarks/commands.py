@@ -73,7 +73,7 @@ def write_rows(path: str, count: int, words: int) -> None:
 
 def job(source: str, model: str) -> None:
     examples = load_examples(DataSettings(source=source))
-    prompts = [examples.template.format(prompt=prompt) for prompt in examples.prompts]
+    prompts = [examples.template.format(prompt=row.question) for row in examples.rows]
     columns = {"prompt": prompts, "response": examples.responses, "group": examples.groups}
     write_table(Path("rows.jsonl"), columns | {"hallucinated": examples.labels.tolist()})
     dtype = fastest_dtype(torch.device("cpu"))
@@ -102,9 +102,11 @@ def commands(model: str, rows: int, words: int) -> None:
     layermix(
         "compare four linear methods, cached", "compare", *data, "--methods", "l2lr,lda,pls,svd"
     )
+    layermix("train with three seeds, cached", *data, "--seeds", 0, 1, 2)
     layermix("study layers, cached", "study", "layers", *data)
     layermix("adapt, cached", "adapt", "--detector=run", "--data.source=rows.csv")
     layermix("score", "score", "--detector=run", "--input=rows.csv", "--output=scored.csv")
+    layermix("evaluate", "evaluate", "--detector=run", "--data.source=rows.csv")
     answers = "--data.limit", rows // 10, "--generation.max_new_tokens=16", "--output=answers.jsonl"
     layermix(f"generate {rows // 10} answers of 16 tokens", "generate", *data, *answers)
     layermix("cache list", "cache", "list")
@@ -120,19 +122,10 @@ def growth() -> None:
     )
     for rows in (4000, 40_000):
         write_rows(f"{rows}.csv", rows, 12)
-        layermix(
-            f"train, cold, {rows} rows",
-            f"--data.source={rows}.csv",
-            "--llm.name=m",
-            f"--output=run{rows}",
-        )
-        layermix(
-            f"score, {rows} rows",
-            "score",
-            "--detector=run4000",
-            f"--input={rows}.csv",
-            "--output=scored.csv",
-        )
+        data = f"--data.source={rows}.csv", "--llm.name=m"
+        layermix(f"train, cold, {rows} rows", *data, f"--output=run{rows}")
+        files = f"--input={rows}.csv", f"--output=scored{rows}.csv"
+        layermix(f"score, {rows} rows", "score", "--detector=run4000", *files)
     for count in (10_000, 100_000):
         labels = np.arange(2 * count) % 2
         groups = np.arange(2 * count) // 2

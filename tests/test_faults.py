@@ -28,20 +28,20 @@ FEW = ("--cv.folds", 2, "--cv.inner_folds", 2)
 SLOWED = """
 import sys, time
 from layermix import Detector, cli
-from layermix.jobs import score
 from layermix.llm import caching, extractor
 from layermix.fitting.fitter import Fitter
+from layermix.sources import unlabelled
 
 def noted(owner, name):
     work = getattr(owner, name)
-    def slowly(*args):
+    def slowly(*args, **options):
         with open("work.log", "a") as log:
             print(name, file=log)
         time.sleep(0.1)
-        return work(*args)
+        return work(*args, **options)
     setattr(owner, name, slowly)
 
-caching.SHARD_BYTES, score.PIECE_ROWS = 1, 10
+caching.SHARD_BYTES, unlabelled.PIECE_ROWS = 1, 10
 pieces = {"extract": (extractor.Extractor, "run"), "train": (Fitter, "_train")}
 noted(*pieces.get(sys.argv[1], (Detector, "assess")))
 cli.main()
@@ -81,20 +81,8 @@ def kill_until_done(args, kills, seed):
 
 @pytest.mark.slow
 def test_twenty_kills_change_no_result_and_each_costs_at_most_one_piece(llama):
-    job = (
-        "--llm.name",
-        llama,
-        "--data.limit",
-        60,
-        "--llm.batch_tokens",
-        64,
-        "--probe.member",
-        "mlp",
-        "--probe.member.epochs",
-        2,
-        "--cv.folds",
-        7,
-    )
+    job = ["--llm.name", llama, "--data.limit=60", "--llm.batch_tokens=64", "--cv.folds=7"]
+    job += ["--probe.member=mlp", "--probe.member.epochs=2"]
     source = "".join(f"Who is {i}?,It is {i}\n" for i in range(250))
     Path("rows.csv").write_text(f"prompt,response\n{source}")
     work = {}
@@ -154,11 +142,11 @@ def test_two_runs_fill_one_cache_at_once(cli, llama, no_weights):
 def test_running_out_of_memory_halves_the_batch(llama, monkeypatch, packing):
     expected, run, sizes = states(load(llama, rows(40))), Extractor.run, []
 
-    def greedy(self, tokens, batch, sites):
+    def greedy(self, tokens, batch, *args, **options):
         sizes.append(len(rows_of(batch)))
         if sizes[-1] > 6:
             torch.empty(2**48)  # more than any machine can address
-        return run(self, tokens, batch, sites)
+        return run(self, tokens, batch, *args, **options)
 
     shutil.rmtree("cache")
     monkeypatch.setattr(Extractor, "run", greedy)

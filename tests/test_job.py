@@ -35,16 +35,7 @@ def planted():
 def test_a_run_equals_algorithm_1_written_with_scikit_learn(cli):
     hidden, labels = tiny.planted(layers=7, signal=(2, 3, 4), shift=1.2)
     np.savez("x.npz", hidden=hidden, labels=labels)
-    cli(
-        "--data.source",
-        "x.npz",
-        "--cv.split",
-        "stratified",
-        "--probe.selector.k",
-        3,
-        "--output",
-        "run",
-    )
+    cli("--data.source=x.npz", "--cv.split=stratified", "--probe.selector.k=3", "--output=run")
     folds, expected, areas = StratifiedKFold(5, shuffle=True, random_state=0), np.zeros(400), []
     model = make_pipeline(StandardScaler(), LogisticRegression(C=0.001, tol=1e-8))
     for train, test in folds.split(hidden, labels):
@@ -170,14 +161,16 @@ def test_configs_stack_and_flags_override_them(cli):
     Path("a.yaml").write_text("seed: 1\ncv: {folds: 3}\nprobe: mlp")
     Path("b.yaml").write_text("seed: 2\ndata: {limit: 9}")
     shown = cli(
-        "--data.limit",
-        7,
-        "--config",
-        "a.yaml",
-        "--config=b.yaml",
-        "--probe.lr",
-        0.5,
-        "--print_config",
+        *[
+            "--data.limit",
+            "7",
+            "--config",
+            "a.yaml",
+            "--config=b.yaml",
+            "--probe.lr",
+            "0.5",
+            "--print_config",
+        ]
     )
     config = yaml.safe_load(shown)
     assert (config["seed"], config["cv"]["folds"], config["data"]["limit"]) == (2, 3, 7)
@@ -241,14 +234,10 @@ def test_the_documented_probe_class_trains_and_scores(cli, planted):
     cli(
         *planted,
         *FEW,
-        "--probe",
-        "my_probe.Gated",
-        "--probe.units",
-        16,
-        "--probe.lr",
-        0.02,
-        "--output",
-        "run",
+        "--probe=my_probe.Gated",
+        "--probe.units=16",
+        "--probe.lr=0.02",
+        "--output=run",
     )
     assert tiny.results("run")["auroc"] > 0.7
     cli("score", "--detector", "run", "--input", planted[1], "--output", "scored.csv")
@@ -259,3 +248,26 @@ def test_the_documented_probe_class_trains_and_scores(cli, planted):
         )
         > 0.7
     )
+
+
+def test_other_datasets_may_not_hold_the_same_questions_with_other_answers(cli, llama, no_weights):
+    for name, answer in [("own", "It is"), ("other", "Surely")]:
+        rows = [
+            {"question": f"What is {n // 2}?", "answer": f"{answer} {n}", "hallucinated": n % 2}
+            for n in range(80)
+        ]
+        Path(f"{name}.json").write_text(json.dumps(rows))
+    no_weights()
+    options = "--data.source=own.json", "--others+=other.json", "--probe=daft"
+    assert "80 rows whose question" in cli(*options, "--llm.name", llama, status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["context.csv", "ragas.jsonl", "deepeval.jsonl", "halueval_qa.jsonl"]
+)
+def test_files_with_a_context_train_with_no_column_flags(cli, name, record_property):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    cli("--data.source", tiny.ROOT / "tests/cases" / name, "--llm.name", model, "--output=run")
+    record_property("auroc", tiny.results("run")["auroc"])
+    assert tiny.results("run")["auroc"] >= 0.9

@@ -27,6 +27,7 @@ from layermix.core.processes import Processes
 # One process's solved fit can take hours. A dead one ends the job without any timeout.
 PATIENCE = timedelta(days=7)
 PLACEMENT = ("accelerator", "devices", "num_nodes")
+WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"  # a deterministic Trainer sets it
 # Trainer options for one fit among many.
 QUIET: dict[str, Any] = {
     "devices": 1,
@@ -57,7 +58,7 @@ def contained() -> Iterator[None]:
         warnings.filterwarnings("ignore", module="lightning")
         strict = torch.are_deterministic_algorithms_enabled()
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-        benchmark = torch.backends.cudnn.benchmark
+        benchmark, workspace = torch.backends.cudnn.benchmark, os.environ.get(WORKSPACE)
         for log in logs:
             log.addFilter(hush)
         try:
@@ -68,6 +69,10 @@ def contained() -> Iterator[None]:
             if strict != torch.are_deterministic_algorithms_enabled():
                 torch.use_deterministic_algorithms(strict, warn_only=lenient)
             torch.backends.cudnn.benchmark = benchmark
+            if workspace is None:
+                os.environ.pop(WORKSPACE, None)
+            else:
+                os.environ[WORKSPACE] = workspace
 
 
 def environment(alone: bool) -> list[Any]:
