@@ -376,6 +376,16 @@ def test_a_detector_keeps_its_results_and_says_once_if_it_has_no_skill(cli, capl
     assert caplog.text.count("not shown to be better than chance") == (shift == 0)
 
 
+def test_a_target_that_the_rows_cannot_show_is_refused_and_the_default_is_owned_up_to(caplog):
+    data = ActivationDataModule(*tiny.planted(rows=110)).subset(np.arange(100))
+    fit(probe := L2LR(), data)
+    detector = Detector(probe).calibrate(data)
+    assert 0 < detector.threshold < 1 and "does not keep its target" in caplog.text
+    detector.target = Target(false_positive_rate=0.01)
+    with pytest.raises(InputError, match="It takes 99 factual rows"):
+        detector.flags(np.zeros(1))
+
+
 def test_one_far_row_raises_no_alarm_and_many_raise_one(caplog):
     hidden, labels = tiny.planted(rows=1000)
     data = ActivationDataModule(hidden, labels).subset(np.arange(500))

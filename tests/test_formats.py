@@ -86,6 +86,15 @@ def test_a_context_column_moves_no_score_unless_it_is_named(cli):
     assert named == pytest.approx(detector.score(frame, contexts=frame["context"]), abs=1e-6)
 
 
+def test_evaluate_passes_over_a_context_column_as_score_does(cli):
+    frame = pandas.read_json("rows.jsonl", lines=True)
+    frame.assign(context=frame["prompt"] + " Nobody knows.").to_csv("new.csv", index=False)
+    cli("evaluate", "--detector=detectors/layermix", "--data.source=new.csv", "--output=run")
+    assert tiny.scores("run") == pytest.approx(
+        Detector.load("detectors/layermix").score(frame), abs=1e-4
+    )
+
+
 def test_crlf_scores_as_it_did_in_a_file():
     """The first release cleaned line breaks in files and in training, and not in Python."""
     detector = Detector.load("detectors/layermix")

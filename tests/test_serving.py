@@ -15,7 +15,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx
-import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -417,8 +416,7 @@ def test_two_thousand_requests_get_their_serial_scores_in_flat_memory(folder, de
             resident.append(metric(client, "process_resident_memory_bytes"))
             assert metric(client, "kept_bytes") <= 2e6 and metric(client, "streams") == 0
         assert metric(client, "requests_total", status="500") == 0
-    print(np.round(np.array(resident) / 1e6))
-    assert resident[-1] - resident[1] < 10e6, resident
+    assert resident[-1] - resident[1] < 3e6, resident
 
 
 def test_the_documented_guard_reads_along_with_a_generator(serve, detector, monkeypatch):

@@ -73,6 +73,8 @@ def evaluate(
     check_slices(examples.extras, words(slices))
     loaded, own = open_detector(detector, device, model, target), examples.take(tested)
     loaded.flags(np.zeros(0))  # raises if there is no threshold to measure
+    if own.rows and not settings.context_column:
+        own = replace(own, rows=list(loaded.as_trained(own.rows)))
     loaded.require_fields(own.rows)
     config = as_config(
         data=settings,

@@ -153,10 +153,12 @@ class Detector:
             raise InputError("This detector has no threshold. Call `calibrate` with held-out rows.")
         kept = self._stored
         is_unchanged = self.calibration is kept.calibration and self.target == kept.target
+        if reason := self.calibration.shortfall(self.target):
+            if self.target and not is_unchanged:
+                raise InputError(f"{reason} Choose a looser target, or train on more rows.")
+            self._warn_once(f"{reason} So the threshold does not keep its target.")
         if is_unchanged and kept.threshold is not None:
             return kept.threshold
-        if self.target and (reason := self.calibration.shortfall(self.target)):
-            raise InputError(f"{reason} Choose a looser target, or train on more rows.")
         return self.calibration.threshold(self.target)
 
     def flags(self, scores: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from layermix.serving.metrics import Metrics
 T = TypeVar("T")
 
 PASSES, TOKEN_CHARACTERS = 4, 4  # a batch is a few forward passes, so no stream waits long
-PAUSE_SECONDS, MOST_PAUSES = 0.002, 10
+PAUSE_SECONDS, MOST_PAUSES = 0.002, 25
 KEPT_CHARACTERS = 500  # a shorter prompt and context are read again faster than they are found
 
 
