@@ -1,0 +1,75 @@
+"""`layermix_spans` on RAGTruth by task: from a finished run, or with fewer labelled sources.
+
+The probe was designed on the sources whose id is no multiple of 3. The others confirm it.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import f1_score, roc_auc_score
+
+from benchmarks.harness import options
+from layermix import DataSettings, load_data
+from layermix.detection.calibration import cross_flags
+from layermix.detection.marking import Suspect, cross_mark, span_counts
+from layermix.fitting.fitter import Fitter
+from layermix.probes import LayerMixSpans
+from layermix.sources.examples import Examples, load_examples
+
+TASKS = ("QA", "Summary", "Data2txt")
+
+
+def figures(
+    examples: Examples, scores: np.ndarray, folds: np.ndarray, found: list, among: np.ndarray
+) -> str:
+    """Thresholds are those of the other folds."""
+    labels, tasks = examples.labels, np.array(examples.extras["task_type"])
+    flags, counts = cross_flags(scores, labels, folds), span_counts(examples.rows, found)
+    parts = [among & (tasks == task) for task in TASKS]
+    areas = [roc_auc_score(labels[rows], scores[rows]) for rows in parts]
+    of_responses = [f1_score(labels[rows], flags[rows]) for rows in (*parts, among)]
+    of_spans = [2 * counts[rows, 0].sum() / counts[rows, 1:].sum() for rows in (*parts, among)]
+    return " | ".join(
+        [
+            " / ".join(f"{area:.3f}" for area in (*areas, np.mean(areas))),
+            *(" / ".join(f"{100 * f1:.1f}" for f1 in own) for own in (of_responses, of_spans)),
+        ]
+    )
+
+
+def of_run(examples: Examples, run: Path) -> None:
+    table = pd.read_csv(run / "predictions.csv")
+    found = [[Suspect(**span) for span in json.loads(cell)] for cell in table["spans"]]
+    unseen = table["source_id"].to_numpy() % 3 == 0
+    for name, among in ("all", unseen | True), ("design", ~unseen), ("confirmation", unseen):
+        scores, folds = table["score"].to_numpy(), table["fold"].to_numpy()
+        print(f"{name} | {figures(examples, scores, folds, found, among)}")
+
+
+def with_sources(examples: Examples, source: str, model: str, size: int) -> None:
+    """Each fold trains on `size` of the other folds' sources. Larger sizes take more folds."""
+    data, fitter = load_data(source, model), Fitter()
+    units, total = data.reader.units, data.groups.max() + 1
+    folds = data.cv.assign(data.labels, data.groups, max(5, math.ceil(total / (total - size))), 0)
+    order = np.random.default_rng(0).permutation(total)[data.groups]
+    scores, tokens = np.zeros(len(folds)), np.zeros(len(units.ranges))
+    for fold in range(folds.max() + 1):
+        chosen = np.isin(order, np.unique(order[folds != fold])[:size])
+        part = data.subset(chosen, folds == fold)
+        predicted = fitter.predict(fitter.fit(LayerMixSpans(), part), part)
+        scores[folds == fold], tokens[units.tokens(part.predict_rows)] = predicted
+    found = cross_mark(examples.rows, units, tokens, data.labels, folds)
+    print(f"{size} sources | {figures(examples, scores, folds, found, folds >= 0)}", flush=True)
+
+
+if __name__ == "__main__":
+    given = options(__doc__, run="", sizes="50 100 200 400")
+    examples = load_examples(DataSettings(given.source))
+    print("Rows | AUROC: QA / summary / data / mean | F1: by task / all | Span F1: by task / all")
+    if given.run:
+        of_run(examples, Path(given.run))
+    for size in () if given.run else map(int, given.sizes.split()):
+        with_sources(examples, given.source, given.model, size)
