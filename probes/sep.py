@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layermix.core.errors import NotApplicable
+from layermix.core.errors import InputError, NotApplicable
 from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.batches import Batch, States
@@ -41,7 +41,9 @@ class SEP(FeatureProbe):
                 "--sampling.n 10` writes one. Or use the accuracy probe, `sep_accuracy`."
             )
         column = supply.columns[self.entropy]
-        if not (column.is_floating_point() and column.isfinite().all() and column.std() > 0):
+        if not (
+            column.is_floating_point() and column.isfinite().all() and column.min() < column.max()
+        ):
             raise NotApplicable(
                 f"SEP needs a number in every row of column {self.entropy!r}, not all equal."
             )
@@ -53,7 +55,13 @@ class SEP(FeatureProbe):
         else:
             targets, rows = np.zeros_like(data.labels), data.train_rows
             targets[rows] = binarise(data.columns[self.entropy][rows]).numpy()
-            folds = data.cv.inner(targets, data.groups, rows, data.seed)
+            try:
+                folds = data.cv.inner(targets, data.groups, rows, data.seed)
+            except InputError as error:  # its words are about labels
+                raise NotApplicable(
+                    f"SEP needs more rows of both high and low {self.entropy!r}: "
+                    f"{targets.sum()} of {len(rows)} training rows are high."
+                ) from error
             scores = scorer.against(targets, folds)(sites, PAPER_C)
         merit, least = scores.auroc.mean(axis=1), min(BAND, len(sites))
         # A band of twice the least length splits into two, of which one is at least as good.

@@ -310,10 +310,12 @@ def test_generated_samples_reach_sep_and_the_sampled_methods(nli, cli, no_classi
     assert again["selfcheck"].tolist() == outcome.predictions["selfcheck"].tolist()
 
 
-def test_equal_entropies_cost_a_comparison_nothing_but_sep(llama):
+@pytest.mark.parametrize(("first", "reason"), [(0.69, "not all equal"), (0, "both high and low")])
+def test_equal_entropies_cost_a_comparison_nothing_but_sep(first, reason, llama):
     frame = pd.DataFrame({"text": [f"row {n}" for n in range(40)], "hallucinated": [0, 1] * 20})
-    outcome = layermix.compare(frame.assign(entropy=0.69), methods=["sep"], llm=llama)
-    assert not outcome.failed and "not all equal" in outcome.results["not_applicable"]["sep"]
+    frame["entropy"] = [first, *[0.69] * 39]
+    outcome = layermix.compare(frame, methods=["sep"], llm=llama)
+    assert not outcome.failed and reason in outcome.results["not_applicable"]["sep"]
 
 
 @pytest.mark.slow
