@@ -208,7 +208,7 @@ def list_entries(root: Path) -> list[CacheEntry]:
     entries = []
     for manifest in sorted(root.glob(f"*/{MANIFEST}")):
         about, folder = _about(manifest), manifest.parent
-        rows = sum(map(_count_rows, folder.glob("*.safetensors")))
+        rows = len({key for shard in _pooled_shards(folder) for key in _keys_in(shard)})
         size = sum(file.stat().st_size for file in folder.rglob("*"))
         entries.append(CacheEntry(folder, about["model"], about["dtype"], rows, size))
     return entries
@@ -223,9 +223,16 @@ def _about(manifest: Path) -> dict[str, Any]:
         return unknown
 
 
-def _count_rows(shard: Path) -> int:
+def _pooled_shards(folder: Path) -> list[Path]:
+    """Those whose keys name a row by its tokens alone."""
+    return [
+        shard for shelf in ("", "heads", "mlp") for shard in (folder / shelf).glob("*.safetensors")
+    ]
+
+
+def _keys_in(shard: Path) -> list[bytes]:
     try:
         with safe_open(shard, framework="numpy") as file:
-            return file.get_slice("keys").get_shape()[0]
+            return list(map(bytes, file.get_tensor("keys")))
     except SafetensorError:
-        return 0  # a damaged shard must not stand in the way of `cache remove`
+        return []  # a damaged shard must not stand in the way of `cache remove`

@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from layermix import DataSettings, InputError, LLMSettings, load_data
 from layermix.commands.extract import extract
+from layermix.core.processes import Processes
+from layermix.core.rows import Row
 from layermix.core.sites import Site
 from layermix.datamodules import cache
 from layermix.datamodules.activations import Activations, Block
@@ -299,6 +301,24 @@ def test_a_long_file_is_extracted_in_pieces_to_the_rows_that_training_reads(
     extracted = sum(held)
     no_weights()
     assert len(states(load_data(data, llm, device="cpu"))) == extracted
+
+
+def test_the_list_counts_a_row_once_whatever_was_read_of_it(llama):
+    for options in ({"signal": "heads"}, {"layers": (0,)}, {"layers": (1,)}):
+        load(llama, **options)
+        assert [entry.rows for entry in cache.list_entries(Path("cache"))] == [8]
+
+
+def test_a_process_that_fails_to_extract_tells_the_others(llama, monkeypatch):
+    told, model = [], tiny.language_model(llama)
+    monkeypatch.setattr(Processes, "gather", lambda _, value: told.append(value) or [value] * 2)
+    monkeypatch.setattr(Extractor, "run", lambda *args, **kwargs: 1 / 0)
+    extraction = caching.Extraction(
+        model, model.encoder.encode([Row("Who?", "Ann")]), Path("cache")
+    )
+    with pytest.raises(ZeroDivisionError):
+        extraction.fill(model.sites, Processes(count=2))
+    assert "ZeroDivisionError" in str(told[-1])
 
 
 def test_huge_channels_survive_bfloat16_and_are_refused_in_float16(tmp_path):

@@ -110,7 +110,7 @@ class Preparation:
 
     @property
     def origin(self) -> Origin | None:
-        return self.reader and self.reader.origin
+        return self.reader.origin if self.reader else None
 
     def supply(self, has_others: bool = False) -> Supply:
         columns = make_columns(self.examples.labels, self.examples.groups, self.examples.extras)

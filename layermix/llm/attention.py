@@ -176,7 +176,9 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, rule: _Rule) -> Tensor
     if not queries.is_cpu:  # with a mask or in float32, no fused CUDA kernel takes grouped heads
         keys, values = (x.repeat_interleave(len(queries) // len(x), dim=0) for x in (keys, values))
     output = F.scaled_dot_product_attention(
-        *(part[None] for part in (queries, keys, values)),
+        queries[None],
+        keys[None],
+        values[None],
         attn_mask=mask,
         is_causal=mask is None,
         scale=rule.scaling,

@@ -53,13 +53,23 @@ class Extraction:
             lambda: {n: self._cache(n).missing(keys[n], own) for n, own in shelves.items()}
         )
         shelves = {name: own for name, own in shelves.items() if lacks[name].any()}
-        if not shelves:
+        if shelves:
+            missing = np.any([lacks[name] for name in shelves], axis=0)
+            processes.each(partial(self._extract, shelves, keys, missing, processes))
+        else:
             log.info("All %d rows are cached in %s", self.count, self._cache("").folder)
-            return
 
+    def _extract(
+        self,
+        shelves: dict[str, list[Site]],
+        keys: dict[str, list[bytes]],
+        missing: np.ndarray,
+        processes: Processes,
+    ) -> None:
+        """Compute and store this process's share of the `missing` rows."""
         sites = [site for own in shelves.values() for site in own]
-        missing = np.any([lacks[name] for name in shelves], axis=0)
-        distinct = distinct_rows(list(map(b"".join, zip(*map(keys.get, shelves), strict=True))))
+        by_row = zip(*(keys[name] for name in shelves), strict=True)
+        distinct = distinct_rows([b"".join(own) for own in by_row])
         self._announce([row for row in distinct if missing[row]], sites)
         extractor = self.model.extractor
         plan = partial(extractor.plan, self.tokens, by_row=routing(sites))
@@ -71,7 +81,6 @@ class Extraction:
                 counts = [self._units(row, own[0]) for row in rows if own[0].pooling == "tokens"]
                 hidden = torch.stack([held.pop(site) for site in own])
                 self._cache(name).write([keys[name][row] for row in rows], own, hidden, counts)
-        processes.wait()
 
     def open(self, sites: Sequence[Site]) -> Activations:
         """Sites of one shelf that `fill` has seen to."""
