@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from joblib import Parallel, delayed, parallel_config
 from scipy.special import expit
 from sklearn.cross_decomposition import PLSRegression
@@ -19,10 +18,11 @@ from benchmarks import plain
 from benchmarks.harness import options, race
 from layermix import DataSettings, LLMSettings, load_data
 from layermix.core.sites import Site
-from layermix.datamodules.activations import Activations
+from layermix.datamodules import ActivationDataModule
 from layermix.fitting.evaluation import Folds
+from layermix.fitting.fitter import Fitter
 from layermix.probes import LDA, PLS, SVD
-from layermix.probes.layer_scores import score_layers
+from layermix.probes.layer_scores import LayerScorer, Partition
 
 TWINS = {
     LDA: [LinearDiscriminantAnalysis("lsqr", shrinkage="auto")],
@@ -46,10 +46,11 @@ def on_all_cores(function: Any, jobs: list[tuple[Any, ...]]) -> list[Any]:
 
 
 def scoring(x: np.ndarray, labels: np.ndarray, partitions: list[np.ndarray], rounds: int) -> None:
-    activations = Activations.from_array(x[:, None])
+    data = ActivationDataModule(x[:, None], labels)
+    own = [Partition(folds, folds >= 0) for folds in partitions]
     jobs = [(x, labels, *pair) for pair in splits(partitions)]
     contenders = {
-        "layermix": partial(score_layers, activations, labels, partitions, [Site(0)], 0.001),
+        "layermix": lambda: LayerScorer(data, own)([Site(0)], 0.001),
         "scikit-learn, single-threaded on all cores": partial(
             on_all_cores, plain.probabilities, jobs
         ),
@@ -62,19 +63,13 @@ def scoring(x: np.ndarray, labels: np.ndarray, partitions: list[np.ndarray], rou
     expected = exact.fit(x[train].astype(float), labels[train]).predict_proba(x[test])[:, 1]
     print(
         "  worst error against a converged float64 fit "
-        f"{np.abs(expit(ours[0].logits[0, test]) - expected).max():.1e}"
+        f"{np.abs(expit(ours.logits[0, test]) - expected).max():.1e}"
     )
 
 
-@torch.no_grad()
-def solved(
-    kind: type, x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray
-) -> float:
-    (probe := kind()).place([Site(0)], x.shape[1], None)
-    probe.solve(
-        {"hidden": torch.from_numpy(x[train, None]), "labels": torch.from_numpy(labels[train])}
-    )
-    return roc_auc_score(labels[test], probe(torch.from_numpy(x[test, None])))
+def solved(kind: type, data: ActivationDataModule) -> float:
+    logits = Fitter().predict(Fitter().fit(kind(), data), data).logits
+    return roc_auc_score(data.labels[data.predict_rows], logits)
 
 
 def twin(
@@ -86,8 +81,9 @@ def twin(
 
 def subspace(kind: type, x: np.ndarray, labels: np.ndarray, outer: np.ndarray, rounds: int) -> None:
     jobs = [(kind, x, labels, *pair) for pair in splits([outer])]
+    data = ActivationDataModule(x[:, None], labels)
     contenders = {
-        "layermix": lambda: [solved(*job) for job in jobs],
+        "layermix": lambda: [solved(kind, data.subset(*pair)) for pair in splits([outer])],
         "scikit-learn, single-threaded on all cores": partial(on_all_cores, twin, jobs),
     }
     if kind is not LDA:  # minutes, and slower than the above
@@ -103,14 +99,13 @@ if __name__ == "__main__":
     )
     wide = data.activations.read([Site(layer) for layer in range(15, 23)]).flatten(1).numpy()
     folds = Folds.split(data.labels, data.groups, data.cv, 0)
+    outer = folds.outer.folds
     if "scoring" in given.only:
-        for partitions in ([folds.outer, *folds.inner], [folds.outer]):
+        for partitions in ([outer, *(inner.folds for inner in folds.inner)], [outer]):
             scoring(
                 wide[:, : 7 * data.activations.width].copy(), data.labels, partitions, given.rounds
             )
     for kind in TWINS:
         if kind.__name__ in given.only:
             rounds = 1 if kind is LDA else given.rounds
-            subspace(
-                kind, wide[:4000, :4096].copy(), data.labels[:4000], folds.outer[:4000], rounds
-            )
+            subspace(kind, wide[:4000, :4096].copy(), data.labels[:4000], outer[:4000], rounds)

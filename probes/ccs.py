@@ -50,19 +50,24 @@ class CCS(SolvedProbe):
         x, labels = states.whole()[:, 0].float(), batch["labels"]
         pairs = contrast_pairs(labels, batch["groups"])
         pairs = pairs.where(torch.rand(pairs.shape[1]) < 0.5, pairs.flip(0))
-        sides = x[pairs]  # (2, pair, width)
-        sides -= sides.mean(dim=1, keepdim=True)
-
+        self.head.scaler.mean.copy_(x.mean(dim=0))
+        x, pairs = self.head.scaler(x), pairs.to(x.device)
         starts = torch.nn.Linear(self.width, self.restarts).to(x.device)
+
+        def losses() -> Tensor:
+            # A row can be in many pairs, so it is projected first.
+            sides = (x @ starts.weight.T)[pairs]  # (2, pair, restart)
+            logits = sides - sides.mean(dim=1, keepdim=True) + starts.bias
+            return consistency_loss(*logits.sigmoid())
+
         optimizer = torch.optim.AdamW(starts.parameters(), lr=1e-3, weight_decay=0.01)
         with torch.enable_grad():
             for _ in range(self.steps):
                 optimizer.zero_grad()
-                consistency_loss(*starts(sides).sigmoid()).sum().backward()
+                losses().sum().backward()
                 optimizer.step()
-        best = consistency_loss(*starts(sides).sigmoid()).argmin()
-        self.head.scaler.mean.copy_(x.mean(dim=0))
-        sign = 1 if auroc(self.head.scaler(x) @ starts.weight[best], labels) >= 0.5 else -1
+        best = losses().argmin()
+        sign = 1 if auroc(x @ starts.weight[best], labels) >= 0.5 else -1
         self.head.linear.weight.copy_(sign * starts.weight[best])
         self.head.linear.bias.copy_(sign * starts.bias[best])
 

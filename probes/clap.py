@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch
 from layermix.probes.configured import require_fraction, require_positive
+from layermix.probes.dropout import Dropout
 from layermix.probes.neural import NeuralProbe
 
 WIDTH, HEADS, FEED_FORWARD, CONTRAST_WIDTH = 128, 16, 1024, 64
@@ -127,9 +128,21 @@ class _Block(nn.TransformerEncoderLayer):
     """torch's post-norm encoder block, with outputs for the `queries` only."""
 
     def __init__(self, dropout: float) -> None:
-        super().__init__(WIDTH, HEADS, FEED_FORWARD, dropout, batch_first=True)
+        super().__init__(WIDTH, HEADS, FEED_FORWARD, batch_first=True)
+        self.dropout = self.dropout1 = self.dropout2 = Dropout(dropout)
 
     def forward(self, queries: Tensor, tokens: Tensor) -> Tensor:  # type: ignore[override]
-        attended, _ = self.self_attn(queries, tokens, tokens, need_weights=False)
-        x = self.norm1(queries + self.dropout1(attended))
-        return self.norm2(x + self.dropout2(self.linear2(self.dropout(self.linear1(x).relu()))))
+        x = self.norm1(queries + self.dropout(self._attend(queries, tokens)))
+        return self.norm2(x + self.dropout(self.linear2(self.dropout(self.linear1(x).relu_()))))
+
+    def _attend(self, queries: Tensor, tokens: Tensor) -> Tensor:
+        """Spelled out, since with dropout torch's own runs in float32 on a CPU."""
+        weights, biases = self.self_attn.in_proj_weight, self.self_attn.in_proj_bias
+        query, key, value = (
+            F.linear(x, weight, bias).unflatten(2, (HEADS, -1)).transpose(1, 2)
+            for x, weight, bias in zip(
+                (queries, tokens, tokens), weights.chunk(3), biases.chunk(3), strict=True
+            )
+        )
+        attention = (query * (WIDTH // HEADS) ** -0.5 @ key.mT).softmax(dim=3)
+        return self.self_attn.out_proj((self.dropout(attention) @ value).transpose(1, 2).flatten(2))

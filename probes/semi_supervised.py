@@ -1,10 +1,13 @@
 """HaloScope and TSV, which see the labels of a few training rows only."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from layermix.core.devices import fastest_dtype
 from layermix.core.sites import Pooling, Site
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.batches import Batch, States
@@ -39,14 +42,20 @@ class HaloScope(SolvedProbe):
     Args:
         labelled: Training rows whose labels it may see.
         passes: Epochs of the MLP, which is trained once for each of five quantiles.
+        half_precision: Train it in bfloat16 where the hardware has that.
     """
 
     def __init__(
-        self, labelled: int = 100, passes: int = 50, layer: Layer = None, pooling: Pooling = "last"
+        self,
+        labelled: int = 100,
+        passes: int = 50,
+        layer: Layer = None,
+        pooling: Pooling = "last",
+        half_precision: bool = True,
     ) -> None:
         super().__init__(layer, pooling)
         require_positive(labelled=labelled, passes=passes)
-        self.labelled, self.passes = labelled, passes
+        self.labelled, self.passes, self.half_precision = labelled, passes, half_precision
 
     def choose_sites(self, data: ActivationDataModule, scorer: LayerScorer) -> list[Site]:
         if self.layer is not None:
@@ -80,17 +89,20 @@ class HaloScope(SolvedProbe):
         self.network.load_state_dict(best.state_dict())
 
     def _new_network(self) -> nn.Module:
-        return nn.Sequential(nn.Linear(self.width, 1024), nn.ReLU(), nn.Linear(1024, 1))
+        return nn.Sequential(nn.Linear(self.width, 1024), nn.ReLU(inplace=True), nn.Linear(1024, 1))
 
     @torch.enable_grad()
     def _learn(self, x: Tensor, targets: Tensor) -> nn.Module:
         network = self._new_network().to(x.device)
         optimizer = torch.optim.SGD(network.parameters(), 0.05, momentum=0.9, weight_decay=3e-4)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.passes, 0.008 * 0.05)
+        half = self.half_precision and fastest_dtype(x.device) == "bfloat16"
+        x = x.bfloat16() if half else x
         for _ in range(self.passes):
             for rows in torch.randperm(len(x)).split(512):
                 optimizer.zero_grad()
-                logits = network(x[rows])[:, 0]
+                with torch.autocast(x.device.type, torch.bfloat16) if half else nullcontext():
+                    logits = network(x.index_select(0, rows.to(x.device)))[:, 0].float()
                 F.binary_cross_entropy_with_logits(logits, targets[rows].float()).backward()
                 optimizer.step()
             schedule.step()

@@ -18,6 +18,8 @@ from layermix.numerics.scaler import Scaler
 from layermix.probes import CLAP, L2LR, MLP, NODE, AttentionPooling, LayerMix
 from layermix.probes.base import Member
 from layermix.probes.clap import contrastive_loss
+from layermix.probes.dropout import Dropout
+from layermix.probes.seeds import seeded
 from tests import tiny
 from tests.test_probes import bundled, fit, fit_predict, held_out_auroc, predict
 
@@ -93,6 +95,33 @@ def test_nodes_integration_agrees_with_an_adaptive_solver():
     hidden = torch.randn(4, 5, 8, generator=torch.manual_seed(0))
     exact, rk4, euler = (placed(NODE(method=m))(hidden) for m in ("dopri5", "rk4", "euler"))
     assert (rk4 - exact).abs().max() < 2e-3 < (euler - exact).abs().max()
+
+
+@pytest.mark.parametrize("method", ["euler", "midpoint", "rk4"])
+def test_nodes_steps_equal_torchdiffeqs(method, monkeypatch):
+    probe, hidden = placed(NODE(method=method)), torch.randn(4, 5, 8)
+    ours = probe(hidden)
+    monkeypatch.setattr("layermix.probes.node.TABLEAUS", {})
+    assert torch.allclose(ours, probe(hidden), atol=1e-5)
+
+
+def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed():
+    dropout, ones, found = Dropout(0.1), torch.ones(301, 333), []
+    for seed in (0, 0, 1):
+        with seeded(torch.device("cpu"), seed):
+            found.append(dropout(ones))
+    assert (found[0] == 0).float().mean() == pytest.approx(0.1, abs=0.005)
+    assert found[0].mean() == pytest.approx(1, abs=0.005)
+    assert torch.equal(found[0], found[1]) and not torch.equal(found[0], found[2])
+    assert torch.equal(dropout.eval()(ones), ones)
+
+
+def test_training_stops_when_validation_stalls_unless_told_not_to():
+    data = ActivationDataModule(*tiny.planted(width=60, shift=1.0))
+    stopped, whole = Watch(), Watch()
+    fit(MLP(lr=0.01, epochs=15, layer=3, patience=2), data, callbacks=[stopped])
+    fit(MLP(lr=0.01, epochs=15, layer=3, patience=None), data, callbacks=[whole])
+    assert len(stopped.auroc) == np.argmax(stopped.auroc) + 3 < len(whole.auroc) == 15
 
 
 class Watch(Callback):

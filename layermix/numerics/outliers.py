@@ -14,6 +14,8 @@ FEWEST = 20
 """Among fewer rows, none can be called wild."""
 LARGEST = 1e15
 """Beyond this distance, sums of squares overflow float32."""
+CACHED = 2**18
+"""So many values in float32 stay in a CPU's cache."""
 
 
 def spaced(rows: Tensor, count: int) -> Tensor:
@@ -71,11 +73,13 @@ def wild_rows(chunks: Iterable[Tensor], labels: Tensor) -> Tensor:
     """(row,) which rows of (chunk, site, width) pieces are wild at any site."""
     lengths, seen = torch.empty(0), 0
     for chunk in chunks:
-        states = chunk.transpose(0, 1)
         if not seen:
-            centre, lengths = centre_of(states), torch.empty(len(states), len(labels), 1)
-        lengths[:, seen : seen + len(chunk)] = distances(states - centre, seen)
-        seen += len(chunk)
+            centre = centre_of(chunk.transpose(0, 1))[:, 0]
+            lengths = torch.empty(len(centre), len(labels), 1)
+        for rows in chunk.split(max(1, CACHED // centre.numel())):
+            centred = rows.to(torch.float32, copy=True).sub_(centre).transpose(0, 1)
+            lengths[:, seen : seen + len(rows)] = distances(centred, seen)
+            seen += len(rows)
     return wild_beside(lengths, labels, torch.ones(len(labels), 1).bool()).any(dim=0)[:, 0]
 
 
