@@ -46,7 +46,7 @@ class Size(NamedTuple):
     context_words: int
 
 
-FULL, SMALL = Size(32, 4096, 5000, 200, 400), Size(6, 128, 400, 100, 100)
+FULL, SMALL = Size(32, 4096, 5000, 200, 400), Size(6, 64, 400, 80, 60)
 
 
 class Line(NamedTuple):
@@ -106,11 +106,12 @@ def random_rows(prompts: int, context_words: int, sentences: int) -> list[Row]:
     return rows
 
 
-def extraction(what: str, model: LanguageModel, rows: list[Row]) -> Line:
+def extraction(what: str, model: LanguageModel, rows: list[Row], batch: int) -> Line:
     tokens = model.encoder.encode(rows)
-    padded = partial(plain.last_states, model.extractor.decoder, [row.ids for row in tokens], 8)
+    padded = partial(plain.last_states, model.extractor.decoder, [row.ids for row in tokens], batch)
     ours = timed(partial(extract, model, tokens))
-    return Line(f"Extracting {len(rows)} {what}, all layers", ours, "padded batches", timed(padded))
+    task = f"Extracting {len(rows)} {what}, all layers"
+    return Line(task, ours, f"padded batches of {batch}", timed(padded))
 
 
 def fits(size: Size, fitter: Fitter) -> list[Line]:
@@ -156,7 +157,7 @@ def spans(
     marking, alone = (timed(partial(detector.assess, some)) for some in (rows, [row]))
     waited = min(after_the_last_word(), after_the_last_word())
     return [
-        Line(f"Marking spans in {len(rows)} answers", marking, "padded batches", padded),
+        Line(f"Marking spans in {len(rows)} answers", marking, "padded batches of 8", padded),
         Line("A stream's verdict, after its last word", waited, "reading it all then", alone),
     ]
 
@@ -170,8 +171,8 @@ if __name__ == "__main__":
         model, network = random_model(size, device, Path(folder))
         grounded = random_rows(size.prompts // 10, size.context_words, sentences=6)
         lines += [
-            extraction("short answers", model, random_rows(size.prompts, 0, sentences=1)),
-            extraction("answers with a context", model, grounded),
+            extraction("short answers", model, random_rows(size.prompts, 0, sentences=1), 64),
+            extraction("answers with a context", model, grounded, 8),
             *spans(model, network, grounded, fitter, Path(folder, "cache")),
         ]
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -11,9 +11,8 @@ import torch
 import layermix
 from layermix.core.rows import Row
 from layermix.core.sentences import sentences
-from layermix.core.sites import Site
+from layermix.core.sites import Site, evidence_layers
 from layermix.llm import attention
-from layermix.llm.evidence import evidence_layers
 from layermix.llm.extractor import PACKABLE, Extractor
 from layermix.llm.signals import width_of
 from layermix.llm.tokens import Tokens

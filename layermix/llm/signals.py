@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from layermix.core.errors import InputError, NotApplicable
-from layermix.core.sites import FROM_ATTENTION, Site
+from layermix.core.sites import FROM_ATTENTION, Site, evidence_layers
 from layermix.llm.attention import Observer
-from layermix.llm.evidence import Attended, evidence_layers, evidence_width
+from layermix.llm.evidence import Attended, evidence_width
 from layermix.llm.packing import Layout
 from layermix.llm.tokens import Tokens
 
