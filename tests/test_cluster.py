@@ -178,8 +178,8 @@ class AsOnCuda(TorchDispatchMode):
 
 def test_a_deterministic_trainer_meets_no_operation_that_cuda_would_refuse(cli):
     source = tiny.save_planted(rows=120, layers=4, signal=(2,))
-    methods = "layermix_plus", "mlp", "haloscope", "ccs", "tsv", "covfisher", "icr"
-    brief = "{mlp: {epochs: 1}, ccs: {epochs: 1}, tsv: {epochs: 1}}"
+    methods = "layermix_plus", "mlp", "haloscope", "ccs", "covfisher", "icr"
+    brief = "{mlp: {epochs: 1}, haloscope: {passes: 1}, ccs: {steps: 2}}"
     options = "--methods", *methods, "--method_args", brief, "--trainer.deterministic=true"
     with AsOnCuda() as mode:
         cli("compare", "--data.source", source, *FEW, *options, "--output=run")

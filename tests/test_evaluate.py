@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from datasets import Dataset, DatasetDict
 from pandas import DataFrame, read_csv
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 import layermix
 from layermix import DataSettings, InputError
@@ -78,6 +78,33 @@ def test_the_test_rows_touch_nothing(cli, probe, validation):
     assert tiny.results("flipped")["auroc"] == pytest.approx(1 - tiny.results("true")["auroc"])
     assert np.array_equal(tiny.scores("flipped"), tiny.scores("true"))
     assert len({Path(name, "detector/detector.json").read_text() for name in changes}) == 1
+
+
+def test_train_and_evaluate_mark_the_same_spans_of_a_split(llama):
+    places = ["Rome", "Oslo", "Paris", "Lima", "Cairo"]
+    frame = DataFrame(
+        {
+            "prompt": f"Where is item {n}?",
+            "context": f"Item {n} lies in {places[n % 5]}.",
+            "response": f"It is in {'Mars' if wrong else places[n % 5]}. That is all.",
+            "hallucinated_spans": [[9, 13]] * wrong,
+            "split": "train" if n < 24 else "test",
+        }
+        for n in range(32)
+        for wrong in (0, 1)
+    )
+    data, llm = DataSettings(frame, split_column="split"), {"name": llama, "dtype": "float32"}
+    run = layermix.train(data, probe="layermix_spans", llm=llm, cv={"folds": 2, "inner_folds": 2})
+    judged = layermix.evaluate(data, detector=run.folder / "detector")
+    ours, theirs = (
+        [[(span["start"], span["end"]) for span in own] for own in one.predictions["spans"]]
+        for one in (run, judged)
+    )
+    assert ours == theirs and len(ours) == 16
+    marked = [any(start <= at < end for start, end in own) for own in ours for at in range(40)]
+    true = [wrong and 9 <= at < 13 for wrong in [False, True] * 8 for at in range(40)]
+    assert run.results["span_f1"] == pytest.approx(f1_score(true, marked))
+    assert judged.results["span_f1"] == run.results["span_f1"] > 0
 
 
 def test_compare_tests_the_same_rows_as_train(cli):

@@ -160,18 +160,8 @@ def test_extract_fills_the_cache_and_remove_empties_it(cli, llama):
 def test_configs_stack_and_flags_override_them(cli):
     Path("a.yaml").write_text("seed: 1\ncv: {folds: 3}\nprobe: mlp")
     Path("b.yaml").write_text("seed: 2\ndata: {limit: 9}")
-    shown = cli(
-        *[
-            "--data.limit",
-            "7",
-            "--config",
-            "a.yaml",
-            "--config=b.yaml",
-            "--probe.lr",
-            "0.5",
-            "--print_config",
-        ]
-    )
+    files = "--config", "a.yaml", "--config=b.yaml"
+    shown = cli("--data.limit", 7, *files, "--probe.lr", 0.5, "--print_config")
     config = yaml.safe_load(shown)
     assert (config["seed"], config["cv"]["folds"], config["data"]["limit"]) == (2, 3, 7)
     assert config["probe"]["init_args"]["lr"] == 0.5

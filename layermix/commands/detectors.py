@@ -212,7 +212,7 @@ def _marks(trained: Trained, detector: Detector, examples: Examples) -> Found | 
         return cross_mark(examples.rows, units, logits, data.labels, trained.tested.outer.folds)
     return [
         detector.marker.mark(examples.rows[row].response, units, row, logits[units.span(row)])
-        for row in data.predict_rows
+        for row in data.predict_rows.tolist()
     ]
 
 

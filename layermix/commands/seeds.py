@@ -39,7 +39,8 @@ def over_seeds(
     code = [code_of(method) for method in methods if isinstance(method, Probe)]
     with prepared.opened(command, name, config | {"seeds": list(seeds)}, code) as (run, _):
         wandb = replace(job.wandb, group=job.wandb.group_for(run.path))
-        results, failed, detectors = {}, {}, {}
+        results, detectors = {}, {}
+        failed: dict[str, str] = {}
         for seed in seeds:
             folder = run.path / f"seed_{seed}"
             if finished := processes.on_first(partial(_results, folder)):

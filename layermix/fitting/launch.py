@@ -96,7 +96,7 @@ def _tasks() -> int:
 def launch(options: dict[str, Any]) -> Processes:
     """Check the Trainer options, and start or join the processes that they ask for."""
     _check(options)
-    trial = {"enable_checkpointing": True, "plugins": environment(alone=True)}
+    trial: dict[str, Any] = {"enable_checkpointing": True, "plugins": environment(alone=True)}
     try:
         trainer = Trainer(**QUIET | copy.deepcopy(options) | trial)
     except _REFUSALS as error:
@@ -105,7 +105,7 @@ def launch(options: dict[str, Any]) -> Processes:
     _require_started(each, nodes)
     if each * nodes == 1:
         return Processes(trainer.strategy.root_device)
-    placement = {"devices": 1} | {key: options[key] for key in PLACEMENT if key in options}
+    placement = {key: value for key, value in (QUIET | options).items() if key in PLACEMENT}
     strategy = DDPStrategy(timeout=PATIENCE)
     try:
         fabric = Fabric(strategy=strategy, plugins=environment(alone=False), **placement)
