@@ -115,7 +115,9 @@ def memberships(reference: Tensor, x: Tensor) -> Tensor:
     # The sum depends on each axis's sign, so it is fixed as scikit-learn fixes it.
     axes = axes * axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()
     ranks = torch.arange(1, len(singular) + 1, device=x.device)
-    return ((x @ axes * singular).cumsum(dim=1) / ranks).abs().T
+    # A product, since `cumsum` of floats has no deterministic CUDA kernel.
+    running_mean = ((ranks[:, None] <= ranks) / ranks).to(x.dtype)
+    return ((x @ axes * singular) @ running_mean).abs().T
 
 
 class TSV(SolvedProbe):
