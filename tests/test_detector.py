@@ -483,6 +483,20 @@ def test_the_context_travels_as_in_training(cli, llama, monkeypatch):
             call(prompt)
 
 
+def test_spans_reach_the_table_and_the_page_as_text(cli):
+    stored = tiny.ROOT / "tests" / "stored"
+    folder, model = stored / "v2/detectors/layermix_spans", str(stored / "v1/model")
+    row = {"prompt": "Who?", "context": "Eli lives in Lima.", "response": " Eli <i>lives</i> in Rome."}
+    command = "score", "--detector", folder, "--llm.name", model, "--input"
+    for output in ("out.csv", "out.html"):
+        cli(*command, write_rows([row, row | {"response": ""}]), "--output", output)
+    expected = Detector.load(folder, llm=model).locate(**row)
+    found, empty = (json.loads(one["spans"]) for one in tiny.read_csv("out.csv"))
+    assert expected and found == [span._asdict() for span in expected] and empty == []
+    page = Path("out.html").read_text()
+    assert page.count("<article") == 2 and "Rome</mark>" in page and "<i>" not in page
+
+
 def test_the_python_examples_of_the_first_release_run(trained, capsys):
     for run in ("mine", "own"):
         shutil.copytree(trained, f"runs/{run}/detector")

@@ -401,6 +401,18 @@ def crowd(client, expected, numbers):
     until(lambda: metric(client, "queued") == 0)
 
 
+def test_a_span_detector_is_served_and_its_streams_states_are_counted(serve):
+    stored = tiny.ROOT / "tests" / "stored"
+    spans = Detector.load(stored / "v2/detectors/layermix_spans", "cpu", str(stored / "v1/model"))
+    client, sent = serve(detectors=[spans]), row(1)
+    path = open_stream(client, sent)
+    before = sum(client.server.streams.on(client.server.workers[0]).values())
+    assert client.post(path, json={"text": sent["response"]}).json()["spans"]
+    assert sum(client.server.streams.on(client.server.workers[0]).values()) > before + 5000
+    assert client.post(path, json={"finish": True}).json() == serial(spans, sent)
+    crowd(serve(detectors=[spans], body_bytes=20_000), [serial(spans, row(n)) for n in range(6)], range(48))
+
+
 def test_a_crowd_gets_its_serial_scores(serve, detector):
     client = serve(body_bytes=20_000, memory_mb=1)
     crowd(client, [serial(detector, row(n)) for n in range(12)], range(96))

@@ -317,9 +317,9 @@ class Detector:
         self._watchman.note(unfamiliar)
         if self.results.get("has_skill") is False:
             self._warn_once(
-                "This detector was not shown to be better than chance: its held-out AUROC was "
-                f"{self.results['auroc']:.3f}. Do not rely on its scores. Train on more rows, or "
-                "with a larger model."
+                "This detector was not shown to be better than chance, by a held-out AUROC of "
+                f"{self.results['auroc']:.3f} on {self.results['rows']} rows. Do not rely on its "
+                "scores. Train on more rows, or with a larger model."
             )
 
     def _warn_once(self, message: str) -> None:
