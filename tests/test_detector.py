@@ -486,7 +486,11 @@ def test_the_context_travels_as_in_training(cli, llama, monkeypatch):
 def test_spans_reach_the_table_and_the_page_as_text(cli):
     stored = tiny.ROOT / "tests" / "stored"
     folder, model = stored / "v2/detectors/layermix_spans", str(stored / "v1/model")
-    row = {"prompt": "Who?", "context": "Eli lives in Lima.", "response": " Eli <i>lives</i> in Rome."}
+    row = {
+        "prompt": "Who?",
+        "context": "Eli lives in Lima.",
+        "response": " Eli <i>lives</i> in Rome.",
+    }
     command = "score", "--detector", folder, "--llm.name", model, "--input"
     for output in ("out.csv", "out.html"):
         cli(*command, write_rows([row, row | {"response": ""}]), "--output", output)

@@ -96,9 +96,18 @@ def serve(detector):
 
 
 @contextmanager
-def launched(folder, *options, program=(sys.executable, "-m", "layermix")):
+def launched(folder, *options):
     """The command in a process of its own, and a client for it."""
-    command = [*program, "serve", "--detector", folder, "--port=0", *options]
+    command = [
+        sys.executable,
+        "-m",
+        "layermix",
+        "serve",
+        "--detector",
+        folder,
+        "--port=0",
+        *options,
+    ]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
@@ -410,7 +419,11 @@ def test_a_span_detector_is_served_and_its_streams_states_are_counted(serve):
     assert client.post(path, json={"text": sent["response"]}).json()["spans"]
     assert sum(client.server.streams.on(client.server.workers[0]).values()) > before + 5000
     assert client.post(path, json={"finish": True}).json() == serial(spans, sent)
-    crowd(serve(detectors=[spans], body_bytes=20_000), [serial(spans, row(n)) for n in range(6)], range(48))
+    crowd(
+        serve(detectors=[spans], body_bytes=20_000),
+        [serial(spans, row(n)) for n in range(6)],
+        range(48),
+    )
 
 
 def test_a_crowd_gets_its_serial_scores(serve, detector):

@@ -47,7 +47,8 @@ def serve(
     with bind(host, port, api_key) as address:
         from layermix.serving.server import Server
 
-        detectors = [open_detector(detector, one, model, target) for one in words(device) or [None]]
+        devices: Sequence[str | None] = [*words(device)] or [None]
+        detectors = [open_detector(detector, one, model, target) for one in devices]
         threshold_note = f"above {detectors[0].threshold:.3f}, for {detectors[0].target}"
         server = Server(detectors, bounds, api_key)
         address.listen()

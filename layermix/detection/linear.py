@@ -78,7 +78,7 @@ def plain_weights(
     return {name: tensor.float() for name, tensor in parts.items()}
 
 
-def _kind(description: dict[str, Any]) -> str | None:
-    """The name of one of our own classes."""
+def _kind(description: dict[str, Any]) -> str:
+    """The name of one of our own classes, or "" for any other."""
     path = description["probe"]["class_path"]
-    return path.removeprefix(_PREFIX) if path.startswith(_PREFIX) else None
+    return path.removeprefix(_PREFIX) if path.startswith(_PREFIX) else ""
