@@ -58,8 +58,6 @@ def scoring(detector: Detector, source: str) -> None:
 
 def generation(detector: Detector, count: int) -> None:
     network, tokenizer = detector.model.extractor.model, detector.model.encoder.tokenizer
-    # So that every answer has its full length.
-    network.generation_config.suppress_tokens = [tokenizer.eos_token_id]
     prompts = [Row(f"Tell me a long story about the number {10 + n}.") for n in range(count)]
 
     def bare() -> list[str]:
@@ -76,7 +74,7 @@ def generation(detector: Detector, count: int) -> None:
         "model.generate": bare,
         "Detector.generate": lambda: detector.generate(prompts, max_new_tokens=NEW_TOKENS),
     }
-    texts, answers = race(f"{count} answers of {NEW_TOKENS} tokens", contenders, 5).values()
+    texts, answers = race(f"{count} answers of up to {NEW_TOKENS} tokens", contenders, 5).values()
     assert texts == [answer.text for answer in answers]
 
 
