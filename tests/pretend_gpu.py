@@ -13,8 +13,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-from layermix.llm.loading import Loader
+from transformers import PreTrainedModel
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
@@ -102,17 +101,22 @@ def is_basic(index):
 @contextmanager
 def pretend_gpu():
     """It holds for the calling thread."""
-    empty, network = torch.empty, Loader.network
+    empty, autocast = torch.empty, torch.autocast.__init__
+    load = PreTrainedModel.from_pretrained.__func__
     stream = SimpleNamespace(is_capturing=bool)
 
     def unpinned(*args, pin_memory=False, **kwargs):
         return empty(*args, **kwargs)
 
-    def loaded_and_moved(loader, dtype):  # transformers would copy the weights in other threads
-        device, loader._device_map = loader._device_map[""], {"": CPU}
-        model, has_head = network(loader, dtype)
-        loader._device_map = {"": device}
-        return model.to(device), has_head
+    def cast_on_the_cpu(self, device_type, *args, **kwargs):
+        autocast(self, "cpu", *args, **kwargs)
+
+    def loaded_and_moved(kind, *args, device_map=None, **kwargs):
+        """transformers would copy the weights in other threads."""
+        result = load(kind, *args, **kwargs)
+        if device_map:
+            (result[0] if isinstance(result, tuple) else result).to(device_map[""])
+        return result
 
     answers = {
         "is_available": True,
@@ -132,7 +136,7 @@ def pretend_gpu():
         patch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
         patch.setattr(torch.accelerator, "current_stream", lambda: stream)
         patch.setattr(torch, "empty", unpinned)
-        patch.setattr(Loader, "network", loaded_and_moved)
-        patch.delenv("CUDA_DEVICE_ORDER", raising=False)
+        patch.setattr(torch.autocast, "__init__", cast_on_the_cpu)
+        patch.setattr(PreTrainedModel, "from_pretrained", classmethod(loaded_and_moved))
         with Rules():
             yield

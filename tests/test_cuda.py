@@ -24,6 +24,7 @@ from tests import tiny
 from tests.pretend_gpu import CPU, CUDA, pretend_gpu
 from tests.test_extraction import read
 from tests.test_probes import NAMES, bundled, everywhere, supplied
+from tests.test_sampling import classifier
 from tests.test_signals import POOLINGS, grounded_rows
 
 CARDS = torch.cuda.device_count()
@@ -47,6 +48,7 @@ def job(llama):
             "response": f"It is in {places[(n + wrong) % 5]}. That is all.",
             "hallucinated_spans": [[9, 13]] * wrong,
             "category": n % 4,
+            "samples": [places[n % 5], places[n % 3], f"In {places[wrong]}"],
         }
         for n in range(24)
         for wrong in (0, 1)
@@ -183,11 +185,17 @@ def test_generate_gives_the_cpus_answers(temperature, cli, llama):
     assert len(answers[0]) == len(questions) and answers[0] == answers[1]
 
 
-def test_compare_gives_the_cpus_results_for_the_methods_that_need_no_training(cli, job):
-    tables = []
+def test_methods_that_need_no_training_give_the_cpus_results(cli, job, monkeypatch):
+    monkeypatch.setattr("layermix.llm.entailment.fastest_dtype", lambda device: "float32")
+    judge = classifier("judge")
+    judges = {name: {"model": judge} for name in ("semantic_entropy", "selfcheck")}
+    methods, tables = (
+        ("--methods", ",".join(TRAINING_FREE), "--method_args", json.dumps(judges)),
+        [],
+    )
     for device in ("cpu", "cuda"):
         own = "--trainer.accelerator", device, "--cache_dir", f"{device}-cache", "--output", device
-        cli("compare", *job, *own, "--methods", ",".join(TRAINING_FREE))
+        cli("compare", *job, *own, *methods)
         rows = tiny.read_csv(f"{device}/tables/methods.csv")
         tables.append({row["method"]: float(row["auroc"]) for row in rows})
     assert len(tables[0]) > len(TRAINING_FREE) and tables[1] == pytest.approx(tables[0], abs=0.02)
