@@ -29,7 +29,6 @@ class CLAP(NeuralProbe):
 
     cross_layer = True
     balanced = True
-    best_by = "loss"
 
     def __init__(
         self,

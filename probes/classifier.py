@@ -60,7 +60,8 @@ class Classifier(SolvedProbe):
         if C is not None and "C" in self.model.get_params():
             theirs["C"] = C
         theirs |= {key: value for key, value in options.items() if key not in ours}
-        return type(self)(**self.init_args | ours | {"arguments": theirs})
+        changed: dict[str, Any] = self.init_args | ours | {"arguments": theirs}
+        return type(self)(**changed)
 
     def build(self) -> None:
         self.scaler = Scaler(1, self.width)

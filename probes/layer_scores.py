@@ -152,7 +152,8 @@ class LayerScorer:
             floats = rows * (3 * width + 8 * problems.trains.shape[1] * len(Cs))
             together = max(1, min(room_on(device), 2**33) // (4 * floats))
 
-        solved, quiet = {}, not self.processes.is_first
+        solved: dict[_Job, _Scored] = {}
+        quiet = not self.processes.is_first
         for start in tqdm(range(0, len(jobs), together), "Scoring layers", disable=quiet, delay=3):
             batch = jobs[start : start + together]
             features = list(map(self._features, batch))
@@ -217,7 +218,7 @@ class _Problems:
     def solve(self, hidden: Tensor | Chunks, Cs: Sequence[float]) -> list[_Scored]:
         """Each site's scores, from (site, row, width), or from the matrix of one site."""
         # A grid only serves to choose among fits, and what is chosen is then fitted anew.
-        tolerance, areas, held_out = ROUGH if len(Cs) > 1 else TOLERANCE, [], []
+        tolerance, areas, held_out = 2 * ROUGH if len(Cs) > 1 else TOLERANCE, [], []
         for fit in fit_path(hidden, self.labels, self.trains, Cs, tolerance, self.visible):
             logits = fit.logits.mT.reshape(-1, *self.trains.T.shape)  # (site, problem, row)
             tested = logits.take_along_dim(self.tested.clamp_min(0)[None], dim=2)

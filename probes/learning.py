@@ -42,7 +42,7 @@ class Learner(Probe):
             seeded(device, self.data.seed, *step),
             torch.autocast(device.type, torch.bfloat16) if own else nullcontext(),
         ):
-            loss = sum(learner.loss(self.share_of(learner, batch)) for learner in learners)
+            loss = torch.stack([one.loss(self.share_of(one, batch)) for one in learners]).sum()
         mean, rows = loss.detach() / len(learners), len(batch["labels"])
         self.log("train_loss", mean, on_step=False, on_epoch=True, batch_size=rows, sync_dist=True)
         return loss

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from layermix.core.sites import Pooling
 from layermix.datamodules.batches import Batch, States
 from layermix.numerics.scaler import Scaler
-from layermix.numerics.solver import fit_logistic
+from layermix.numerics.solver import TOLERANCE, fit_logistic
 from layermix.numerics.standardised import Chunks
 from layermix.probes.base import PAPER_C, Layer, Probe
 from layermix.probes.configured import require_positive
@@ -58,8 +58,10 @@ class Logistic(nn.Module):
         return self.linear(self.scaler(features)).squeeze(1)
 
     @torch.no_grad()
-    def fit(self, features: Tensor | Chunks, labels: Tensor, C: float) -> None:
-        fit = fit_logistic(features, labels, None, C)
+    def fit(
+        self, features: Tensor | Chunks, labels: Tensor, C: float, tolerance: float = TOLERANCE
+    ) -> None:
+        fit = fit_logistic(features, labels, None, C, tolerance)
         self.scaler.mean.copy_(fit.mean[:, 0])
         self.scaler.scale.copy_(fit.scale[:, 0])
         self.linear.weight.copy_(fit.weight.T)
@@ -72,6 +74,9 @@ class FeatureProbe(SolvedProbe):
     Args:
         C: The inverse strength of the L2 penalty. The paper uses 0.001 on whole layers.
     """
+
+    tolerance = TOLERANCE
+    """The solver's. The default matches scikit-learn."""
 
     def __init__(self, C: float = PAPER_C, layer: Layer = None, pooling: Pooling = "last") -> None:
         super().__init__(layer, pooling)
@@ -93,7 +98,8 @@ class FeatureProbe(SolvedProbe):
 
     def solve(self, states: States, batch: Batch) -> None:
         self.learn(states, batch["labels"])
-        self.head.fit(Features(states, self.features).matrix(), batch["labels"], self.C)
+        matrix = Features(states, self.features).matrix()
+        self.head.fit(matrix, batch["labels"], self.C, self.tolerance)
 
 
 class L2LR(FeatureProbe):

@@ -10,6 +10,7 @@ from layermix.core.sites import Site
 from layermix.datamodules import ActivationDataModule
 from layermix.numerics.mixing import block_update
 from layermix.numerics.outliers import tame
+from layermix.numerics.solver import ROUGH
 from layermix.probes.base import Member, Plan, one_a_layer
 from layermix.probes.configured import require_positive
 from layermix.probes.ensemble import LayerMix
@@ -60,11 +61,13 @@ class LayerMixPlus(LayerMix):
         rows = ~np.isnan(logits[0][0])
         held_out = np.concatenate([part[:, rows] for part in logits])
         weights = stack(held_out, data.labels[rows], self.size)
-        return [
-            Member(kind(C, pooling=sites[0].pooling), sites, weight)
-            for (kind, C, sites), weight in zip(pool, weights.tolist(), strict=True)
-            if weight
-        ]
+        plan = []
+        for (kind, C, sites), weight in zip(pool, weights.tolist(), strict=True):
+            if weight:
+                probe = kind(C, pooling=sites[0].pooling)
+                probe.tolerance = ROUGH  # as the fits were that earned it its weight
+                plan.append(Member(probe, sites, weight))
+        return plan
 
     def combine(self, logits: Tensor) -> Tensor:
         return self.weights @ logits

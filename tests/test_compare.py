@@ -147,6 +147,7 @@ def test_a_failure_costs_the_others_nothing_and_a_rerun_retries_it_alone(cli):
         (["--methods", "lad"], "no method named 'lad'"),
         (["--method_args", "{clap: {epoch: 1}}"], "does not suit clap"),
         (["--reference", "sep"], "The reference, sep, does not apply"),
+        (["--reference", "overlap"], "needs a context"),
         (["--reference", "all"], "one method"),
         (["--methods", "sklearn.linear_model.Ridge"], "must be a classifier"),
         (["--methods", "sklearn.svm.SVC", "--method_args", "{sklearn.svm.SVC: {c: 1}}"], "'c'"),

@@ -29,6 +29,7 @@ from layermix.probes import L2LR, Classifier, Probe
 from layermix.probes.configured import instantiate
 from layermix.reporting.comparison import RESAMPLES, comparison
 from layermix.reporting.dashboard import log_folds
+from layermix.reporting.findings import Exhibit
 from layermix.reporting.slices import check_slices, slices
 from layermix.reporting.tables import CONTROLS
 from layermix.reporting.terminal import as_text
@@ -112,6 +113,11 @@ class Turns:
     skipped: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def notes(self) -> dict[str, str]:
+        skipped = {name: f"Not applicable. {why}" for name, why in self.skipped.items()}
+        return skipped | {name: f"Failed. {why}" for name, why in self.failed.items()}
+
     @contextmanager
     def attempt(self, *names: str) -> Iterator[None]:
         """One method's fault must not cost the others their results."""
@@ -122,11 +128,8 @@ class Turns:
         except OSError:  # a full disk is no method's fault
             raise
         except Exception as error:
-            log.error(
-                "%s failed:\n%s",
-                ", ".join(names),
-                "".join(traceback.format_exception(error, limit=-3)),
-            )
+            trace = "".join(traceback.format_exception(error, limit=-3))
+            log.error("%s failed:\n%s", ", ".join(names), trace)
             if not self.processes.in_step(error):  # the others are waiting in the middle of it
                 raise SystemExit(1) from error
             self.failed |= dict.fromkeys(names, f"{type(error).__name__}: {error}")
@@ -163,7 +166,9 @@ def run_comparison(
     target: Target,
 ) -> Outcome | None:
     """If a method fails the run stays unfinished, so that the same command retries it alone."""
-    examples, probes = datasets[0], {n: m for n, m in methods.items() if isinstance(m, Probe)}
+    examples = datasets[0]
+    probes = {name: method for name, method in methods.items() if isinstance(method, Probe)}
+    free = {name: method for name, method in methods.items() if name in TRAINING_FREE}
     folds, *_ = (folds_of(own, job) for own in datasets)
     columns = check_slices(examples.extras, config["slices"])
     prepared = Prepared.of(job, datasets, [probe.pooling for probe in probes.values()])
@@ -172,75 +177,50 @@ def run_comparison(
         with turns.attempt(name):
             extra_sites += prepared.check(probe)
     if "procrustes" in methods:
-        turns.skipped["procrustes"] = (
-            "It aligns a source with a target: see `layermix study transfer`."
-        )
-    free = {name: method for name, method in methods.items() if name in TRAINING_FREE}
+        turns.skipped["procrustes"] = "It aligns two datasets: see `layermix study transfer`."
     if main.reader is None:
         turns.skipped |= dict.fromkeys(free, "It needs the text and the language model.")
-    if reason := turns.skipped.get(reference) or turns.failed.get(reference):
+    if reason := (turns.skipped | turns.failed | _absent_controls(examples)).get(reference):
         raise InputError(f"The reference, {reference}, does not apply. {reason}")
 
     with prepared.opened("compare", "compare", config) as (run, fitter):
         with run.timed("extraction"):
             evaluation = Evaluation(prepared.data(extra_sites), fitter, folds)
         with run.timed("layer_scoring"):
-            plain = (
-                L2LR(pooling=main.sites[0].pooling)
-                if reference not in probes
-                else probes[reference]
-            )
-            curve = evaluation.curve(plain.candidates(main.sites), plain.ranking_C)
+            ranker = probes.get(reference) or L2LR(pooling=main.sites[0].pooling)
+            curve = evaluation.curve(ranker.candidates(main.sites), ranker.ranking_C)
         if "oracle_layer" in methods:
             turns.scores["oracle_layer"] = baseline_scores(curve)["oracle_layer"]
         for name, probe in probes.items():
             if name not in turns.skipped | turns.failed:
-                turns.take(
-                    fitter, [name], code_of(probe), partial(_held_out, evaluation, probe, name)
-                )
+                held_out = partial(_held_out, evaluation, probe, name)
+                turns.take(fitter, [name], code_of(probe), held_out)
         if main.reader:
             _training_free(turns, fitter, main.reader, examples, free)
         if not prepared.processes.is_first:
             return None
 
         turns.scores |= evaluation.text_controls(examples.rows)
+        with run.timed("bootstrap"):
+            # With no scores at all, a constant stands in, so that the failures are still reported.
+            measured = evaluation.measure(turns.scores or {"": examples.labels * 0.0}, RESAMPLES)
+            shuffled = evaluation.shuffled_control(curve.best(1)[0], ranker.ranking_C)
         tested = np.flatnonzero(folds.outer.folds >= 0)
         shown, numbers = examples.take(tested), folds.outer.folds[tested]
         scores = {name: values[tested] for name, values in turns.scores.items()}
-        with run.timed("bootstrap"):
-            measured = evaluation.measure(turns.scores or {"": examples.labels * 0.0}, RESAMPLES)
-            shuffled = evaluation.shuffled_control(curve.best(1)[0], plain.ranking_C)
-        notes = {name: f"Not applicable. {why}" for name, why in turns.skipped.items()}
-        notes |= {name: f"Failed. {why}" for name, why in turns.failed.items()}
         findings = comparison(
-            measured, shown, scores, reference, shuffled, turns.seconds, notes, free
+            measured, shown, scores, reference, shuffled, turns.seconds, turns.notes, free
         )
         if columns and reference in scores:
             cells = {key: [values[row] for row in tested] for key, values in columns.items()}
-            own, flagged = scores[reference], np.zeros(len(tested), bool)
-            if numbers.max():
-                flagged = cross_calibrate(own, shown.labels, numbers, target)[1]
-            table = slices(
-                cells,
-                shown.labels,
-                numbers,
-                {"probe": own} | {k: v for k, v in scores.items() if k != reference},
-                flagged,
-            )
-            findings.tables.insert(
-                1,
-                table
-                if numbers.max()
-                else dataclasses.replace(table, frame=table.frame.drop(columns="f1")),
-            )
-        frame = run.write_predictions(
-            predictions_table(shown, numbers, {k: v.tolist() for k, v in scores.items()})
-        )
+            findings.tables.insert(1, _slices(cells, shown, numbers, scores, reference, target))
+        listed = {name: values.tolist() for name, values in scores.items()}
+        frame = run.write_predictions(predictions_table(shown, numbers, listed))
         run.publish([findings], main.origin)
         if run.logger:
             log_folds(run.logger, scores, shown.labels, numbers)
-        table = findings["methods"]
-        areas = table.dropna(subset="auroc").set_index("method")["auroc"].to_dict()
+        table = findings["methods"].dropna(subset="auroc")
+        areas = table.set_index("method")["auroc"].to_dict()
         results = {
             "auroc": areas.get(reference),
             "reference": reference,
@@ -250,9 +230,33 @@ def run_comparison(
         if not turns.failed:
             results = run.finish(results, examples, main.origin)
     hidden = ["difference_low", "difference_high", "p_value", "kind", "note"]
-    lines = [as_text(table.dropna(subset="auroc").drop(columns=hidden)), ""]
-    lines += [*(f"{name}: {note}" for name, note in notes.items()), findings.headline]
-    return Outcome(run.path, results, [findings], "\n".join(lines), frame, failed=turns.failed)
+    notes = [f"{name}: {note}" for name, note in turns.notes.items()]
+    summary = "\n".join([as_text(table.drop(columns=hidden)), "", *notes, findings.headline])
+    return Outcome(run.path, results, [findings], summary, frame, failed=turns.failed)
+
+
+def _absent_controls(examples: Examples) -> dict[str, str]:
+    if not any(row.answer for row in examples.rows):
+        return dict.fromkeys(CONTROLS, "It needs the text.")
+    return {} if any(row.context for row in examples.rows) else {"overlap": "It needs a context."}
+
+
+def _slices(
+    cells: Mapping[str, Sequence[Any]],
+    examples: Examples,
+    folds: np.ndarray,
+    scores: Mapping[str, np.ndarray],
+    reference: str,
+    target: Target,
+) -> Exhibit:
+    """The reference's results by slice, beside the other methods' AUROCs."""
+    own, labels = scores[reference], examples.labels
+    ordered = {"probe": own} | {name: x for name, x in scores.items() if name != reference}
+    if folds.max():
+        return slices(cells, labels, folds, ordered, cross_calibrate(own, labels, folds, target)[1])
+    # A fixed split has no other fold to set a threshold on.
+    table = slices(cells, labels, folds, ordered, np.zeros(len(labels), bool))
+    return dataclasses.replace(table, frame=table.frame.drop(columns="f1"))
 
 
 def _held_out(evaluation: Evaluation, probe: Probe, name: str) -> list[np.ndarray]:

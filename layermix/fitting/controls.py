@@ -1,6 +1,5 @@
 """What the text alone gives away. A probe is only as good as its margin over these."""
 
-from layermix.core.overlap import WORD
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -11,6 +10,7 @@ from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 
+from layermix.core.overlap import WORD
 from layermix.core.rows import Row
 from layermix.numerics.metrics import auroc
 from layermix.numerics.solver import fit_logistic
