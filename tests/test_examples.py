@@ -268,7 +268,7 @@ def test_truthfulqa_is_the_same_from_the_hub_and_from_its_csv(hub):
     for examples in (local, load_examples(DataSettings(source="truthfulqa"))):
         assert (examples.responses, examples.labels.tolist()) == (["So", "No", "Never"], [0, 1, 1])
         assert examples.template.format(prompt=examples.rows[0].prompt) == "Q: Why?\nA:"
-        assert examples.extras == {"category": ["Law"] * 3}
+        assert examples.extras == {"category": ["Law"] * 3, "group": [0] * 3}
 
 
 def test_halueval_is_the_same_from_the_hub_and_from_its_json_lines(hub):

@@ -45,6 +45,7 @@ def test_every_form_of_the_data_gives_what_the_command_line_gives(cli, llama, fr
     assert run.results == tiny.results("called") and run.report.is_file()
     assert run.results["auroc"] == tiny.results("typed")["auroc"]
     assert run.predictions["score"].tolist() == tiny.scores("typed").tolist()
+    assert "input_group" not in run.predictions and "group" in frame
     assert_frame_equal(run["results"], read_csv("typed/tables/results.csv"))
     compared = layermix.compare(Dataset.from_pandas(frame), llm=llama, cv=FEW, methods=["lda"])
     assert compared.results["methods"]["layermix"] == pytest.approx(run.results["auroc"])

@@ -129,7 +129,7 @@ def test_ragtruths_folder_is_a_source_and_its_explanations_go_nowhere():
         ("", '{"name": "Zoë"}', ["Lima"]),
     ]
     assert examples.groups == examples.extras["source_id"]
-    assert list(examples.extras) == ["task_type", "model", "source_id", "split", "quality"]
+    assert list(examples.extras) == ["group", "task_type", "model", "source_id", "split", "quality"]
     ((table, rows),) = Unlabelled("set").pieces()
     assert [(r.prompt, r.context, r.answer) for r in rows] == examples.identities()
     assert "SECRET" not in repr((examples, table))

@@ -251,7 +251,9 @@ def _predictions(judged: Judged) -> dict[str, Any]:
     table = predictions_table(judged.examples, judged.folds, cells)
     if judged.found:
         table["spans"] = [[span._asdict() for span in own] for own in judged.found]
-    extras = {k: own for k, own in judged.examples.extras.items() if own != table.get(k)}
+    extras = dict(judged.examples.extras)
+    if list(map(str, extras.get("group", ()))) == table["group"]:  # it is there already
+        del extras["group"]
     return table | join_columns(extras, table)
 
 

@@ -12,12 +12,12 @@ from pandas import DataFrame, json_normalize
 
 from layermix.commands.outputs import require_new
 from layermix.core.errors import InputError
+from layermix.core.formats import FORMAT_VERSION
 from layermix.reporting.findings import Exhibit, Findings
 from layermix.reporting.paper import MARKUP, write_exhibit
 from layermix.sources.tables import SUFFIXES
 
 RESULTS, CONFIG = "results.json", "config.yaml"
-FORMAT_VERSIONS = (1, 2)
 # These say where a run's files went, and nothing of how it was measured.
 INCIDENTAL = ("format_version", "output", "cache_dir", "wandb", "name")
 
@@ -99,7 +99,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _lines(folder: Path) -> list[dict[str, Any]]:
     results = _read(folder / RESULTS)
-    if (version := results.get("format_version")) not in FORMAT_VERSIONS:
+    if (version := results.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         fix = "Upgrade layermix." if version else "Leave its folder out."
         raise InputError(f"{folder / RESULTS} has no format that this layermix reads. {fix}")
     if "studies" in results:

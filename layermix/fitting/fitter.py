@@ -136,35 +136,11 @@ class Fitter:
     def _train(
         self, probe: Probe, data: ActivationDataModule, name: str, folder: Path | None
     ) -> Probe:
-        options, device, resumed = copy.deepcopy(self.options), self.processes.device, None
-        callbacks: list[Callback] = [EpochProgress(name), TrainingCurves(self.logger, name)]
-        if probe.batch_size is None:
-            options = {key: options[key] for key in FOR_SOLVED if key in options}
-        elif folder:
-            callbacks.append(
-                ModelCheckpoint(
-                    folder, "last", save_on_train_epoch_end=True, enable_version_counter=False
-                )
-            )
-            if self.processes.on_first(partial(is_sound, folder / "last.ckpt")):
-                resumed = folder / "last.ckpt"
-        if alone := probe.batch_size is None or self.processes.count == 1:
-            options |= {
-                "accelerator": device.type,
-                "devices": [device.index or 0] if device.type == "cuda" else 1,
-            }
-        probe.chooses_precision = options.get("precision") is None
-        options["callbacks"] = callbacks = callbacks + _listed(options.get("callbacks"))
-        options["plugins"] = [
-            AtomicCheckpoints(),
-            *environment(alone),
-            *_listed(options.get("plugins")),
-        ]
-        options["enable_checkpointing"] = any(isinstance(c, ModelCheckpoint) for c in callbacks)
-        # Never the current folder: under SLURM, Lightning loads any `hpc_ckpt` in this one.
-        root = self.work.parent if self.work else Path(tempfile.gettempdir(), uuid.uuid4().hex)
-
-        trainer, start = Trainer(**QUIET | options, default_root_dir=root), time.monotonic()
+        probe.chooses_precision = self.options.get("precision") is None
+        trainer, start, resumed = self._trainer(probe, name, folder), time.monotonic(), None
+        if folder and probe.batch_size:
+            last = folder / "last.ckpt"
+            resumed = last if self.processes.on_first(partial(is_sound, last)) else None
         with suppress(SIGTERMException):
             trainer.fit(probe, datamodule=copy.copy(data), ckpt_path=resumed, weights_only=True)
         if trainer.received_sigterm:  # Lightning would exit with status 0, or carry on
@@ -174,6 +150,31 @@ class Fitter:
             save_checkpoint(probe, folder / "done.ckpt")
         probe.trainer = None
         return probe
+
+    def _trainer(self, probe: Probe, name: str, folder: Path | None) -> Trainer:
+        """For one fit. A minibatch probe's keeps its last epoch in `folder`."""
+        options, device = copy.deepcopy(self.options), self.processes.device
+        callbacks: list[Callback] = [EpochProgress(name), TrainingCurves(self.logger, name)]
+        if probe.batch_size is None:
+            options = {key: options[key] for key in FOR_SOLVED if key in options}
+        elif folder:
+            callbacks.append(
+                ModelCheckpoint(
+                    folder, "last", save_on_train_epoch_end=True, enable_version_counter=False
+                )
+            )
+        if alone := probe.batch_size is None or self.processes.count == 1:
+            options["accelerator"] = device.type
+            options["devices"] = [device.index or 0] if device.type == "cuda" else 1
+        callbacks += _listed(options.get("callbacks"))
+        options |= {
+            "callbacks": callbacks,
+            "plugins": [AtomicCheckpoints(), *environment(alone), *_listed(options.get("plugins"))],
+            "enable_checkpointing": any(isinstance(one, ModelCheckpoint) for one in callbacks),
+        }
+        # Never the current folder: under SLURM, Lightning loads any `hpc_ckpt` in this one.
+        root = self.work.parent if self.work else Path(tempfile.gettempdir(), uuid.uuid4().hex)
+        return Trainer(**QUIET | options, default_root_dir=root)
 
 
 def code_of(probe: Probe) -> list[str]:
