@@ -1,5 +1,6 @@
 """`layermix_spans` on RAGTruth by task: from a finished run, or with fewer labelled sources.
 
+With --study geometry, that study within each task, on the responses' mean states.
 The probe was designed on the sources whose id is no multiple of 3. The others confirm it.
 """
 
@@ -18,8 +19,10 @@ from layermix.detection.marking import Suspect, cross_mark, span_counts
 from layermix.fitting.fitter import Fitter
 from layermix.probes import LayerMixSpans
 from layermix.sources.examples import Examples, load_examples
+from layermix.studies import STUDIES, Lab, StudySettings
 
 TASKS = ("QA", "Summary", "Data2txt")
+HEADER = "Rows | AUROC: QA / summary / data / mean | F1: by task / all | Span F1: by task / all"
 
 
 def figures(
@@ -65,11 +68,25 @@ def with_sources(examples: Examples, source: str, model: str, size: int) -> None
     print(f"{size} sources | {figures(examples, scores, folds, found, folds >= 0)}", flush=True)
 
 
+def by_task(examples: Examples, model: str, study: str) -> None:
+    rows = [
+        {"prompt": r.prompt, "context": r.context, "response": r.response} for r in examples.rows
+    ]
+    frame = pd.DataFrame(rows).assign(hallucinated=examples.labels, group=examples.groups)
+    for task, part in frame.groupby(np.array(examples.extras["task_type"])):
+        lab = Lab.of(load_data(part, model), StudySettings(pooling="mean"))
+        print(f"{task}: {STUDIES[study](lab)}", flush=True)
+
+
 if __name__ == "__main__":
-    given = options(__doc__, run="", sizes="50 100 200 400")
+    given = options(__doc__, run="", study="", sizes="50 100 200 400")
     examples = load_examples(DataSettings(given.source))
-    print("Rows | AUROC: QA / summary / data / mean | F1: by task / all | Span F1: by task / all")
-    if given.run:
+    if given.study:
+        by_task(examples, given.model, given.study)
+    elif given.run:
+        print(HEADER)
         of_run(examples, Path(given.run))
-    for size in () if given.run else map(int, given.sizes.split()):
-        with_sources(examples, given.source, given.model, size)
+    else:
+        print(HEADER)
+        for size in map(int, given.sizes.split()):
+            with_sources(examples, given.source, given.model, size)

@@ -105,7 +105,7 @@ def cross_mark(
     found: list[list[Suspect]] = [[] for _ in rows]
     for fold in range(folds.max() + 1):
         marker = Marker.fit(units, logits, labels, np.flatnonzero((folds >= 0) & (folds != fold)))
-        for row in np.flatnonzero(folds == fold):
+        for row in np.flatnonzero(folds == fold).tolist():
             found[row] = marker.mark(rows[row].response, units, row, logits[units.span(row)])
     return found
 
