@@ -261,3 +261,10 @@ def test_files_with_a_context_train_with_no_column_flags(cli, name, record_prope
     cli("--data.source", tiny.ROOT / "tests/cases" / name, "--llm.name", model, "--output=run")
     record_property("auroc", tiny.results("run")["auroc"])
     assert tiny.results("run")["auroc"] >= 0.9
+
+
+@pytest.mark.parametrize(
+    "args", ["--probe.help MLP", "--probe.help mlp", "--probe mlp --probe.help"]
+)
+def test_a_probes_help_is_found_by_its_class_or_its_name(cli, args):
+    assert "widths" in cli(*args.split())

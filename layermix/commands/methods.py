@@ -63,6 +63,10 @@ def make_probe(probe: Any, flags: Sequence[str] = ()) -> "Probe":
         )
     if isinstance(probe, str) and "." not in probe and not flags:
         return bundled_probe(probe)
+    if "--probe.help" in flags:  # of the probe that is named after it, or else by --probe
+        named = next(iter(flags[flags.index("--probe.help") + 1 :]), probe)
+        is_class = isinstance(named, str) and named not in probe_names()
+        flags = ["--probe.help", named if is_class else spelled_out(named)["class_path"]]
     parser = ArgumentParser(prog="layermix", exit_on_error=False)
     parser.add_argument("--probe", type=Probe)
     return _parse(parser, {"probe": spelled_out(probe)}, flags)[1].probe
@@ -122,5 +126,5 @@ def _parse(parser: ArgumentParser, config: dict[str, Any], flags: Sequence[str])
         return given, parser.instantiate(given)
     except (ArgumentError, ValueError, TypeError, yaml.YAMLError) as error:
         ours = next((cause for cause in causes(error) if isinstance(cause, InputError)), None)
-        hint = "`--probe.help CLASS`" if "probe" in config else "`--trainer.help`"
+        hint = "`--probe.help NAME`" if "probe" in config else "`--trainer.help`"
         raise ours or InputError(f"{error}\n{hint} lists the options.") from None

@@ -30,7 +30,7 @@ def train(
     Args:
         data: A path, a DataFrame, a Dataset or `DataSettings`.
         probe: A name from configs/probe/, a YAML file or an import path. --probe.ARG sets its
-            arguments, and --probe.help CLASS lists them.
+            arguments, and --probe.help NAME lists them.
         name: The probe's name in tables.
         threshold: What the threshold keeps to.
         slices: Also give results by the values of these columns.
