@@ -395,7 +395,7 @@ def test_the_guide_runs_from_questions_to_a_flagged_answer(cli, tmp_path):
     commands = [
         line.split()[1:]
         for line in (tiny.ROOT / "docs/guide.md").read_text().splitlines()
-        if line.startswith("layermix ")
+        if line.startswith("layermix ") and "answers.jsonl" in line
     ]
     assert [command[0] for command in commands] == ["generate", "train", "score"]
     for command in commands:

@@ -14,6 +14,7 @@ from layermix.probes import LayerMixSpans
 from tests import grounded, tiny
 
 QUICK = {"members": 3, "width": 8, "epochs": 2, "lr": 0.02, "batch_size": 4}
+FLAGS = [f"--probe.{name}={value}" for name, value in QUICK.items()]
 ODD = [
     "Ann",
     " ",
@@ -188,10 +189,27 @@ def test_score_writes_spans_and_a_page_in_which_text_stays_text(run, cli, tmp_pa
     assert "<script>alert" not in page and "&lt;script&gt;alert" in page and "<mark" in page
 
 
+def test_the_guides_first_job_and_the_stream_example_run(llama, cli):
+    frame = grounded.rows(30)
+    frame["spans"] = grounded.wrong_words(frame)
+    frame = frame.rename(
+        columns={"prompt": "question", "context": "contexts", "response": "answer"}
+    )
+    frame.to_json("labelled.jsonl", orient="records", lines=True)
+    frame.drop(columns="spans").to_json("log.jsonl", orient="records", lines=True)
+    guide = (tiny.ROOT / "docs/guide.md").read_text().splitlines()
+    training, scoring = (line.split()[1:] for line in guide if "runs/rag" in line and " --" in line)
+    cli(*training, f"--llm.name={llama}", "--cv.folds=2", "--cv.inner_folds=2", *FLAGS)
+    cli(*scoring)
+    exec(tiny.documented("docs/guide.md", "locate"), scope := {})
+    exec(tiny.documented("docs/spans.md", "watch"), scope)
+    for spans in scope["spans"], scope["result"].spans:
+        assert any("Rome" in span.text for span in spans)
+
+
 def test_two_processes_train_it(llama, tmp_path):
     grounded.rows().to_json("rows.jsonl", orient="records", lines=True)
-    options = [f"--probe.{name}={value}" for name, value in QUICK.items()]
-    options += ["--cv.folds=2", "--cv.inner_folds=2", "--trainer.devices=2", "--output=run"]
+    options = [*FLAGS, "--cv.folds=2", "--cv.inner_folds=2", "--trainer.devices=2", "--output=run"]
     tiny.train_py(
         "--data.source=rows.jsonl", f"--llm.name={llama}", "--probe=layermix_spans", *options
     )

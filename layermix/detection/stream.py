@@ -63,9 +63,8 @@ class Stream:
                 raise InputError("This stream has finished. Start another with `watch`.")
             self.text += text
             # Where the open sentence starts is final, so the search can begin there.
-            *ended, latest = sentences(self.text[self._settled :]) or [None]
-            if ended and latest:
-                self._settled += latest.start
+            if len(latest := sentences(self.text[self._settled :])) > 1:
+                self._settled += latest[-1].start
                 if self.detector.locates:
                     found = self._assess(self._settled).spans[0]
                     self._spans = [span for span in found if span.end <= self._settled]
