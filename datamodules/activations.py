@@ -13,6 +13,7 @@ from layermix.core.errors import InputError
 from layermix.core.sites import Origin, Site
 from layermix.datamodules.units import spread
 from layermix.numerics.kernels import allocate
+from layermix.numerics.outliers import LARGEST
 
 CHUNK_BYTES = 2**24
 RUN_BYTES = 2**16
@@ -180,10 +181,11 @@ def require_usable(hidden: Tensor) -> None:
             f"{hidden.dtype} {tuple(hidden.shape)}. For one layer, use hidden[:, None]."
         )
     # The extremes carry any inf or NaN, and need no second array of the same size.
-    bad = ~(hidden.amax(dim=-1).isfinite() & hidden.amin(dim=-1).isfinite())
-    if bad.any():
+    extremes = hidden.amax(dim=-1).maximum(-hidden.amin(dim=-1)).float()
+    if (bad := ~(extremes < LARGEST)).any():
         layer, row = bad.T.nonzero()[0].tolist()
+        fault = f"too large (over {LARGEST:g})" if extremes[row, layer].isfinite() else "not finite"
         raise InputError(
-            f"Row {row} (counted from 0) is not finite at layer {layer}. Remove the row or "
+            f"Row {row} (counted from 0) is {fault} at layer {layer}. Remove the row or "
             "extract it again."
         )

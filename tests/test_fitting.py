@@ -114,6 +114,13 @@ def test_one_wild_row_spoils_no_probe_and_is_named_once(name, caplog):
     assert caplog.text.count("No probe learns from row 7 ") == 1
 
 
+def test_a_row_too_large_to_compute_with_is_refused_by_its_own_number():
+    hidden, labels = tiny.planted()
+    hidden[377] *= 1e30
+    with pytest.raises(InputError, match=r"Row 377 .* too large"):
+        fit(L2LR(), ActivationDataModule(hidden, labels).subset(np.arange(100, 400)))
+
+
 def test_a_default_trainer_runs_the_probes_epochs_and_a_seed_settles_the_fit():
     found = []
     for noise, seed in [(0, 0), (1, 0), (1, 1)]:

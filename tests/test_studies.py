@@ -310,6 +310,8 @@ def test_all_writes_one_page_that_stands_alone_and_keeps_text_as_text(cli, llama
         ([], "Name a study"),
         (["geometri"], "geometry"),
         (["transfer"], "--others"),
+        (["steering", "--llm.signal", "heads"], "a block's output"),
+        (["layers", "--study.layer", 0, "--llm.layers", "[1,2]"], "1 to 2"),
         (["layers", "--study.layer", 9], "0 to 2"),
     ],
 )

@@ -55,7 +55,7 @@ def study(
     chosen, skipped = [], {}
     for name in STUDIES if "all" in settings.names else dict.fromkeys(settings.names):
         try:
-            require(name, datasets, settings)
+            require(name, datasets, settings, job.llm.signal)
             chosen.append(name)
         except NotApplicable as reason:
             if "all" not in settings.names:
@@ -72,13 +72,11 @@ def study(
 
     own_probe = None if probe is None else make_probe(probe)
     folds, *_ = (folds_of(own, job) for own in datasets)
-    prepared = Prepared.of(
-        job, datasets, [settings.pooling, *([own_probe.pooling] if own_probe else [])]
-    )
+    poolings = [settings.pooling, *([own_probe.pooling] if own_probe else [])]
+    prepared = Prepared.of(job, datasets, poolings)
     sites = prepared.parts[0].sites
-    require_sites(
-        [Site(settings.layer or sites[0].layer, settings.pooling, sites[0].signal)], sites
-    )
+    layer = sites[0].layer if settings.layer is None else settings.layer
+    require_sites([Site(layer, settings.pooling, sites[0].signal)], sites)
     extra_sites = prepared.check(own_probe) if own_probe else []
     titles = [own.title for own in [source, *map(as_settings, job.others)]]
     if len(set(titles)) < len(titles):

@@ -44,11 +44,15 @@ def __getattr__(name: str) -> Any:
     return pkgutil.resolve_name(f"{__name__}.lab:Lab")
 
 
-def require(name: str, examples: Sequence[Examples], settings: StudySettings) -> None:
+def require(
+    name: str, examples: Sequence[Examples], settings: StudySettings, signal: str = "output"
+) -> None:
     """Raise, before any slow work, if a study lacks what it needs."""
     if name == "transfer" and len(examples) < 2:
         raise NotApplicable("It needs a second dataset: add one with --others+.")
     if name == "steering":
+        if signal != "output":
+            raise NotApplicable("It edits a block's output, so it needs --llm.signal output.")
         multiple_choice(examples[0])
     if name == "scaling":
         if not settings.models or not all(dataset.rows for dataset in examples):

@@ -61,15 +61,16 @@ def controls(lab: Lab) -> Findings:
         }
         metrics = on.measure(found | on.text_controls(lab.examples.rows)).metrics
         protocols.append({"folds": split} | {key: row.auroc for key, row in metrics.items()})
+    said = [
+        verdict(measured, "L2-LR", f"At {lab.where}, L2-LR"),
+        f"Random labels give {np.mean(noise):.3f}.",
+    ]
+    for key, row in measured.metrics.items():
+        if key.endswith("without the context"):
+            said.append(f"{key} gives {row.auroc:.3f}.")
     return Findings(
         "Controls",
-        f"{verdict(measured, 'L2-LR', f'At {lab.where}, L2-LR')} Random labels give "
-        f"{np.mean(noise):.3f}."
-        + "".join(
-            f" {key} gives {row.auroc:.3f}."
-            for key, row in measured.metrics.items()
-            if key.endswith("without the context")
-        ),
+        " ".join(said),
         [
             Exhibit(
                 "controls",
@@ -95,9 +96,7 @@ def _without_context(lab: Lab, probe: Probe) -> np.ndarray:
 
     examples = replace(lab.examples, rows=list(map(blind, lab.examples.rows)))
     llm, cv, seed, cache_dir = lab.setup
-    llm = replace(
-        llm, poolings=tuple(sorted({site.pooling for site in lab.data.activations.sites}))
-    )
+    llm = replace(llm, poolings=tuple(dict.fromkeys([*llm.poolings, probe.pooling])))
     preparation = Preparation(examples, llm, cache_dir, lab.fitter.processes)
     data = preparation.data(cv, seed, extra_sites=probe.extra_sites(preparation.supply()))
     return Evaluation(data, lab.fitter).cross_validate(probe, "without_context").logits

@@ -58,13 +58,12 @@ def geometry(lab: Lab) -> Findings:
 
     projection = torch.from_numpy(scores["Mean shift only"])
     spectra, correlation = _spectra(view)
+    gap = full - alone
     summary = {
         "cohens_d": cohens_d(projection, view.labels.cpu()),
         "variance_share": np.mean(shares),
-        "fisher_gap": full - alone,
-        "gap_closed_by_shrinkage": (shrunk - alone) / (full - alone)
-        if full - alone > 0.005
-        else np.nan,
+        "fisher_gap": gap,
+        "gap_closed_by_shrinkage": (shrunk - alone) / gap if gap > 0.005 else np.nan,
         "spectra_correlation": correlation,
     }
     return Findings(
@@ -133,9 +132,8 @@ def _spectra(view: View) -> tuple[Exhibit, float]:
         "lines", "component", "variance", "Principal component", "Variance", by="class", log_y=True
     )
     correlation = float(torch.stack([spectrum[:count] for spectrum in spectra]).corrcoef()[0, 1])
-    return Exhibit(
-        "geometry_spectra", "Each class's leading eigenvalues.", frame, plot, shown=False
-    ), correlation
+    caption = "Each class's leading eigenvalues."
+    return Exhibit("geometry_spectra", caption, frame, plot, shown=False), correlation
 
 
 def _projection(view: View) -> Exhibit:

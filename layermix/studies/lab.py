@@ -61,10 +61,10 @@ class Lab:
         """For use from Python, on the CPU. Data from `load_data` brings its own text and model."""
         datasets, cache_dir = {}, None
         for index, part in enumerate([data, *data.others]):
-            bare = Examples(part.labels, list(map(str, part.groups)))
-            datasets[f"dataset {index}"] = (
-                part.reader.examples if isinstance(part.reader, TextReader) else bare
-            )
+            if isinstance(part.reader, TextReader):
+                datasets[f"dataset {index}"] = part.reader.examples
+            else:
+                datasets[f"dataset {index}"] = Examples(part.labels, list(map(str, part.groups)))
         if examples:
             datasets["dataset 0"] = examples
         if isinstance(data.reader, TextReader):
@@ -105,18 +105,14 @@ class Lab:
 
     @property
     def where(self) -> str:
-        return (
-            f"{self.site}"
-            if self.settings.layer is not None
-            else f"the oracle layer ({self.site.layer})"
-        )
+        is_oracle = self.settings.layer is None
+        return f"the oracle layer ({self.site.layer})" if is_oracle else str(self.site)
 
 
 def layer_scores(evaluation: Evaluation, pooling: Pooling) -> LayerScores:
     """The paper's L2-LR at each layer, on the outer folds."""
-    return evaluation.curve(
-        L2LR(pooling=pooling).candidates(evaluation.data.activations.sites), PAPER_C
-    )
+    sites = L2LR(pooling=pooling).candidates(evaluation.data.activations.sites)
+    return evaluation.curve(sites, PAPER_C)
 
 
 def mixed(

@@ -21,12 +21,11 @@ TUNED = re.compile(r"-(instruct|it|chat)(?=-|$)", re.IGNORECASE)
 def scaling(lab: Lab) -> Findings:
     models = lab.settings.models
     short = [Path(model).name for model in models]
+    titles = short if len(set(short)) == len(short) else models
     grid = DataFrame(
         {"model": title, "dataset": name}
         | lab.fitter.recall(("scaling", model, name), partial(_cell, lab, model, examples))
-        for model, title in zip(
-            models, short if len(set(short)) == len(short) else models, strict=True
-        )
+        for model, title in zip(models, titles, strict=True)
         for name, examples in lab.datasets.items()
     )
     means = grid.groupby(["parameters", "model"], as_index=False)[["layermix", "oracle"]].mean()
@@ -47,20 +46,14 @@ def scaling(lab: Lab) -> Findings:
         ),
     ]
     areas = means.set_index("model")["layermix"]
-    if pairs := [
-        (base, tuned)
-        for tuned in areas.index
-        if (base := TUNED.sub("", tuned)) != tuned and base in areas
-    ]:
+    bases = {tuned: TUNED.sub("", tuned) for tuned in areas.index}
+    if pairs := [(base, tuned) for tuned, base in bases.items() if base != tuned and base in areas]:
         rows = (
             {"model": b, "base": areas[b], "instruct": areas[t], "gain": areas[t] - areas[b]}
             for b, t in pairs
         )
-        tables.append(
-            Exhibit(
-                "scaling_instruct", "LayerMix before and after instruction tuning.", DataFrame(rows)
-            )
-        )
+        caption = "LayerMix before and after instruction tuning."
+        tables.append(Exhibit("scaling_instruct", caption, DataFrame(rows)))
     return Findings(
         "Scaling",
         f"LayerMix goes from an AUROC of {areas.iloc[0]:.3f} on the smallest model "

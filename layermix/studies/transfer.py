@@ -1,5 +1,6 @@
 """Does a detector carry over to another dataset? (Section 7, Appendices E and F, Figure 6.)"""
 
+import logging
 from itertools import permutations
 
 import numpy as np
@@ -8,6 +9,7 @@ from pandas import DataFrame
 from torch import Tensor
 from torch.nn import functional as F
 
+from layermix.core.errors import NotApplicable
 from layermix.core.rows import number
 from layermix.fitting.evaluation import Evaluation
 from layermix.numerics.algebra import principal_axes
@@ -24,6 +26,8 @@ from layermix.studies.view import View, logits_of
 ADAPTATION_ROWS = (50, 100, 200, 500)
 PROCRUSTES_AXES, HALVINGS = 100, 10
 
+log = logging.getLogger(__name__)
+
 
 def transfer(lab: Lab) -> Findings:
     views = [
@@ -37,9 +41,8 @@ def transfer(lab: Lab) -> Findings:
         | _zero_shot(lab, named[a], named[b], a)
         for a, b in permutations(named, 2)
     )
-    cosines = pairs[pairs["source"] < pairs["target"]][["source", "target", "cosine"]].to_dict(
-        "records"
-    )
+    once = pairs[pairs["source"] < pairs["target"]]
+    cosines = once[["source", "target", "cosine"]].to_dict("records")
     for name, examples in lab.datasets.items():
         columns = {canonical(key): cells for key, cells in examples.extras.items()}
         halves = _halves_cosine(named[name], columns.get(canonical(lab.settings.category_column)))
@@ -114,12 +117,15 @@ def _zero_shot(lab: Lab, source: View, target: View, name: str) -> dict[str, flo
     probes: dict[str, Probe] = {"l2lr": L2LR(**at)}
     if lab.data.reader and lab.site.signal != "heads":
         probes["vocab_bridge"] = VocabBridge(**at)
-    if lab.probe:
-        probes["your_probe"] = lab.probe
     areas = {
         kind: _carried(lab, probe, [source], target, f"{kind}_{key}")
         for kind, probe in probes.items()
     }
+    if lab.probe:
+        try:
+            areas["your_probe"] = _carried(lab, lab.probe, [source], target, f"your_probe_{key}")
+        except NotApplicable as reason:
+            log.warning("Your probe cannot be trained on %s alone. %s", name, reason)
     aligned = _area(target, procrustes(source.x, source.labels, target.x))
     return areas | {"procrustes": aligned, "in_domain": _area(target, target.l2lr())}
 
@@ -144,9 +150,8 @@ def _halves_cosine(view: View, categories: list[object] | None) -> float | None:
     numbers, random, cosines = number(list(map(str, categories))), np.random.default_rng(0), []
     x = Scaler.of(view.x)(view.x)
     for _ in range(HALVINGS):
-        half = torch.from_numpy(random.permutation(numbers.max() + 1)[numbers] % 2 == 0).to(
-            x.device
-        )
+        shuffled = random.permutation(numbers.max() + 1)[numbers]
+        half = torch.from_numpy(shuffled % 2 == 0).to(x.device)
         if all(len(view.labels[rows].unique()) == 2 for rows in (half, ~half)):
             first, second = (mean_shift(x[rows], view.labels[rows]) for rows in (half, ~half))
             cosines.append(float(F.cosine_similarity(first, second, dim=0)))
@@ -159,9 +164,8 @@ def _adaptation(named: dict[str, View]) -> Exhibit:
         x, labels = torch.cat([target.x, source.x]), torch.cat([target.labels, source.labels])
         for count in target.sizes(ADAPTATION_ROWS):
             masks = target.draw(count, 1)[0]
-            both = logits_of(x, labels, F.pad(masks, (0, len(source.x)), value=True))[
-                :, : len(target.x)
-            ]
+            with_source = F.pad(masks, (0, len(source.x)), value=True)
+            both = logits_of(x, labels, with_source)[:, : len(target.x)]
             alone = logits_of(target.x, target.labels, masks)
             areas = {
                 "target_rows_alone": _area(target, alone),

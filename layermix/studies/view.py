@@ -64,9 +64,8 @@ class View:
         for draw, fold in np.ndindex(masks.shape[:2]):
             random = np.random.default_rng([data.seed, draw, fold])
             rows = random.permutation(np.flatnonzero(self.evaluation.outer.folds != fold))
-            rows = rows[
-                random.random(data.groups.max() + 1)[data.groups[rows]].argsort(kind="stable")
-            ]
+            turns = random.random(data.groups.max() + 1)[data.groups[rows]]
+            rows = rows[turns.argsort(kind="stable")]
             firsts = [rows[data.labels[rows] == label][0] for label in (0, 1)]
             masks[draw, fold, [*firsts, *rows[~np.isin(rows, firsts)][: count - 2]]] = True
         return torch.from_numpy(masks).to(self.x.device)
