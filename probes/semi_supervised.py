@@ -1,6 +1,7 @@
 """HaloScope and TSV, which see the labels of a few training rows only."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -98,10 +99,12 @@ class HaloScope(SolvedProbe):
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.passes, 0.008 * 0.05)
         half = self.half_precision and fastest_dtype(x.device) == "bfloat16"
         x = x.bfloat16() if half else x
+        # Within another autocast, even a disabled one, cached weights would outlive their step.
+        in_half = partial(torch.autocast, x.device.type, torch.bfloat16, cache_enabled=False)
         for _ in range(self.passes):
             for rows in torch.randperm(len(x)).split(512):
                 optimizer.zero_grad()
-                with torch.autocast(x.device.type, torch.bfloat16) if half else nullcontext():
+                with in_half() if half else nullcontext():
                     logits = network(x.index_select(0, rows.to(x.device)))[:, 0].float()
                 F.binary_cross_entropy_with_logits(logits, targets[rows].float()).backward()
                 optimizer.step()

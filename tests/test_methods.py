@@ -274,6 +274,16 @@ def test_a_semi_supervised_probe_ignores_all_other_labels(name):
     assert np.array_equal(first, second)
 
 
+def test_haloscope_learns_the_same_in_half_precision(monkeypatch):
+    monkeypatch.setattr("layermix.probes.semi_supervised.fastest_dtype", lambda _: "bfloat16")
+    data = ActivationDataModule(*everywhere()).subset(np.arange(250))
+    half, full = (
+        fit_predict(probes.HaloScope(passes=20, half_precision=half), data)
+        for half in (True, False)
+    )
+    assert 0 < (half - full).std() < 0.05 * full.std()
+
+
 def test_sinkhorn_gives_rows_that_sum_to_one_in_the_exemplars_proportions():
     log_p = (0.05 * torch.randn(500, 2, generator=torch.manual_seed(0))).log_softmax(dim=1)
     assigned = sinkhorn(log_p, torch.tensor([0.2, 0.8]))
