@@ -38,7 +38,7 @@ PROBES: dict[str, Any] = {
     "last_prompt_token": LayerMix(L2LR(pooling="prompt")),
 }
 FIGURES = ["auroc", "auroc_low", "auroc_high"]
-TIMED_ROWS = 100
+TIMED_ROWS, PAIRED_QUESTIONS = 64, 400
 
 
 class Stages:
@@ -138,7 +138,8 @@ def main() -> None:
     for name, probe in PROBES.items():
         once(f"train {name}", partial(trained, frame, probe, job, work / name))
         time_detector(name, frame, work, stages)
-    on_pairs = once("train pairs", partial(trained, given.source, "layermix", job, work / "pairs"))
+    pairs = DataSettings(given.source, limit=PAIRED_QUESTIONS)
+    on_pairs = once("train pairs", partial(trained, pairs, "layermix", job, work / "pairs"))
     print(f"Trained on written pairs, layermix reaches {on_pairs:.3f} on those")
     table.loc["pairs", FIGURES] = once("evaluate", partial(evaluated, frame, work / "pairs", job))
     time_detector("pairs", frame, work, stages)
