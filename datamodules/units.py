@@ -1,6 +1,5 @@
 """Token units: flat arrays with row offsets, so that no probe is ragged."""
 
-from layermix.core.overlap import overlap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layermix.core.overlap import overlap
 from layermix.core.rows import Row
 from layermix.core.sentences import sentences
 
@@ -41,7 +41,10 @@ class Units:
             within = (own[:, :1] < spans[:, 1]) & (own[:, 1:] > spans[:, 0])
             labels.append(np.full(len(own), np.nan) if row.spans is None else within.any(axis=1))
         offsets = np.cumsum([0, *map(len, ranges)])
-        return cls(offsets, *map(np.concatenate, (ranges, numbers, labels, list(map(overlap, rows, ranges)))))
+        return cls(
+            offsets,
+            *map(np.concatenate, (ranges, numbers, labels, list(map(overlap, rows, ranges)))),
+        )
 
     def tokens(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' tokens."""
