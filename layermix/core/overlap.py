@@ -62,12 +62,15 @@ class _Index:
         return place, most / max(total, 1e-9)
 
 
-_indexed = lru_cache(maxsize=32)(_Index)  # responses to one context usually stand together
+# Responses to one context usually stand together. An index is some 60 times the size of its text.
+_remembered, REMEMBERED_CHARACTERS = lru_cache(maxsize=16)(_Index), 50_000
 
 
 def overlap(row: Row, ranges: np.ndarray) -> np.ndarray:
     """(token, FEATURES) of the word in each of the (token, 2) character `ranges`, else zeros."""
-    index, said = _indexed(row.question, row.context or row.question), set[str]()
+    is_small = len(row.question) + len(row.context) <= REMEMBERED_CHARACTERS
+    index = (_remembered if is_small else _Index)(row.question, row.context or row.question)
+    said: set[str] = set()
     places, found = [(-1, -1)], [[0.0] * FEATURES]
     for start, end in sentences(row.response):
         matches = list(_TERM.finditer(row.response, start, end))
