@@ -168,6 +168,9 @@ def test_a_file_with_a_span_in_every_row_trains(llama, tmp_path):
     detector = Detector.load(run.folder)
     assert located(detector, new) == grounded.wrong_words(new)
     assert detector.flags(detector.score(new)).tolist() == new["spans"].map(bool).tolist()
+    detector.target = layermix.Target(false_positive_rate=0.2)
+    with pytest.raises(InputError, match="too few factual"):
+        detector.flags(np.zeros(1))
 
 
 def test_activations_are_refused_before_any_work(cli):

@@ -82,7 +82,8 @@ def score(
     loaded = open_detector(detector, device, coerce(ModelSettings, llm), coerce(Target, threshold))
     note = "The detector is not calibrated, so the scores are raw and no row is flagged"
     if loaded.calibration:
-        note = f"Rows above {loaded.threshold:.3f} are flagged, for {loaded.target}"
+        note = f"Rows above {loaded.threshold:.3f} are flagged"
+        note += "" if loaded.results.get("words_alone") else f", for {loaded.target}"
     scoring = _Scoring(loaded, source)
     with journal_for(path) as journal:
         staged = journal.folder / path.name

@@ -45,7 +45,11 @@ def word_detector(probe: Any, data: ActivationDataModule, token_logits: np.ndarr
     calibration = Calibration.fit(token_logits[tokens], units.labels[tokens].astype(np.int64))
     probe.head.reset()
     contents = replace(
-        Contents.of(probe), calibration=calibration, threshold=marker.threshold, marker=marker
+        Contents.of(probe),
+        calibration=calibration,
+        threshold=marker.threshold,
+        marker=marker,
+        results={"words_alone": True},
     )
     return Detector(contents, "cpu").calibrate(data, calibration)
 
