@@ -153,6 +153,11 @@ class Detector:
             raise InputError("This detector has no threshold. Call `calibrate` with held-out rows.")
         kept = self._stored
         is_unchanged = self.calibration is kept.calibration and self.target == kept.target
+        if self.results.get("words_alone") and self.target:
+            raise InputError(
+                "This detector was trained on too few factual responses to keep to a target. Leave "
+                "the threshold as it is, or train with more of them."
+            )
         if reason := self.calibration.shortfall(self.target):
             if self.target and not is_unchanged:
                 raise InputError(f"{reason} Choose a looser target, or train on more rows.")
