@@ -64,7 +64,7 @@ def make_probe(probe: Any, flags: Sequence[str] = ()) -> "Probe":
     if isinstance(probe, str) and "." not in probe and not flags:
         return bundled_probe(probe)
     if "--probe.help" in flags:  # of the probe that is named after it, or else by --probe
-        named = next(iter(flags[flags.index("--probe.help") + 1 :]), probe)
+        named: Any = next(iter(flags[flags.index("--probe.help") + 1 :]), probe)
         is_class = isinstance(named, str) and named not in probe_names()
         flags = ["--probe.help", named if is_class else spelled_out(named)["class_path"]]
     parser = ArgumentParser(prog="layermix", exit_on_error=False)
