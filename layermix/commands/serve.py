@@ -3,6 +3,8 @@
 import logging
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,7 +50,10 @@ def serve(
         from layermix.serving.server import Server
 
         devices: Sequence[str | None] = [*words(device)] or [None]
-        detectors = [open_detector(detector, one, model, target) for one in devices]
+        # Loading would leave this thread an OpenMP team, and two teams sleep between products.
+        with ThreadPoolExecutor(1) as loader:
+            opening = partial(open_detector, detector, llm=model, target=target)
+            detectors = list(loader.map(opening, devices))
         threshold_note = f"above {detectors[0].threshold:.3f}, for {detectors[0].target}"
         server = Server(detectors, bounds, api_key)
         address.listen()

@@ -37,10 +37,11 @@ class Worker:
         self.prefixes = Prefixes(context_bytes)
         self.pending: set[Future[Any]] = set()
         self._waiting: deque[_Request] = deque()
-        self._batch_characters = PASSES * TOKEN_CHARACTERS * detector.model.extractor.batch_tokens
         self._thread = ThreadPoolExecutor(1, "layermix-worker")
-        # The first pass is slow, and shows any fault of the model before a client can.
+        # The first pass is slow, and shows any fault of the model before a client can. It also
+        # loads the model, which only this thread may do: see `serve`.
         self.call(lambda: detector.assess([Row("Who?", "She.", "She did.")])).result()
+        self._batch_characters = PASSES * TOKEN_CHARACTERS * detector.model.extractor.batch_tokens
 
     def call(self, work: Callable[[], T]) -> Future[T]:
         return self._counted(self._thread.submit(work))
