@@ -38,8 +38,9 @@ class Attended:
         if "evidence" in self.signals:
             same = (self._ids[first : first + count + 1, None] == self._context).float()
             peak = context.amax(dim=2) if context.shape[2] else total
-            found = [total, peak, own, (context * same[:-1]).sum(2), (context * same[1:]).sum(2)]
-            self._parts["evidence", layer].append(torch.stack(found, dim=2).transpose(0, 1))
+            by_query = context.permute(1, 2, 0)
+            copies = [(match[:, None] @ by_query)[:, 0] for match in (same[:-1], same[1:])]
+            self._parts["evidence", layer].append(torch.stack([total.T, peak.T, own.T, *copies], 2))
 
     def lookback(self, layer: int) -> Tensor:
         """(token, head) mean attention to the context, as a share of that and the response's."""
