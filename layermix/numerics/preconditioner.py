@@ -15,17 +15,21 @@ def teams(visible: Tensor) -> tuple[Tensor, Tensor]:
     """Deal problems into a few teams, each with a sample of rows that all its members may see.
 
     From (row, problem) `visible` to (row, team) samples and (team, problem) members. Two teams do
-    for nested folds: one fold's rows serve all problems but those that it tests.
+    for nested folds: the problems within half of the folds may all see the other half. One large
+    team would have a single fold to draw on, and need a fifth more steps.
     """
-    samples, members, left = [], [], torch.ones_like(visible[0])
-    while left.any():
-        team = left & visible[(visible & left).sum(dim=1).argmax()]
-        if not team.any():
-            raise ValueError("Every problem must be allowed to see its training rows.")
-        rows = spaced(visible[:, team].all(dim=1).nonzero(), SAMPLE)[:, 0]
-        samples.append(torch.zeros_like(visible[:, 0]).index_fill_(0, rows, True))
-        members.append(team)
-        left = left & ~team
+    samples, members = [], []
+    views, view = visible.unique(dim=1, return_inverse=True)
+    first_half = view < views.shape[1] // 2
+    for left in (first_half, ~first_half):
+        while left.any():
+            team = left & visible[(visible & left).sum(dim=1).argmax()]
+            if not team.any():
+                raise ValueError("Every problem must be allowed to see its training rows.")
+            rows = spaced(visible[:, team].all(dim=1).nonzero(), SAMPLE)[:, 0]
+            samples.append(torch.zeros_like(visible[:, 0]).index_fill_(0, rows, True))
+            members.append(team)
+            left = left & ~team
     return torch.stack(samples, dim=1), torch.stack(members)
 
 
