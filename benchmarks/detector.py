@@ -74,18 +74,22 @@ def generation(detector: Detector, count: int) -> None:
         "model.generate": bare,
         "Detector.generate": lambda: detector.generate(prompts, max_new_tokens=NEW_TOKENS),
     }
-    texts, answers = race(f"{count} answers of up to {NEW_TOKENS} tokens", contenders, 5).values()
+    texts, answers = race(f"{count} answers of {NEW_TOKENS} tokens", contenders, 3).values()
+    assert min(map(len, texts)) > 2 * NEW_TOKENS, "An answer ended early, so little was timed."
     assert texts == [answer.text for answer in answers]
 
 
 if __name__ == "__main__":
-    given = options(__doc__, probe="layermix_plus", dtype="float32")
-    with tempfile.TemporaryDirectory() as folder:
-        llm = {"name": given.model, "format": "plain"}
-        wandb = {"mode": "disabled"}
-        layermix.train(given.source, probe=given.probe, llm=llm, wandb=wandb, output=folder)
-        cold_start(folder, given.model, given.dtype)
-        detector = Detector.load(folder, llm={"dtype": given.dtype})
-    scoring(detector, given.source)
-    for count in (1, 8):
-        generation(detector, count)
+    given = options(__doc__, probe="layermix_plus", dtype="float32", only="scoring generation")
+    job = {"probe": given.probe, "wandb": {"mode": "disabled"}}
+    with tempfile.TemporaryDirectory() as root:
+        if "scoring" in given.only:
+            folder, llm = f"{root}/plain", {"name": given.model, "format": "plain"}
+            layermix.train(given.source, llm=llm, output=folder, **job)
+            cold_start(folder, given.model, given.dtype)
+            scoring(Detector.load(folder, llm={"dtype": given.dtype}), given.source)
+        if "generation" in given.only:  # in the plain format, answers end at once
+            layermix.train("facts", llm={"name": given.model}, output=f"{root}/chat", **job)
+            detector = Detector.load(f"{root}/chat", llm={"dtype": given.dtype})
+            for count in (1, 8):
+                generation(detector, count)
