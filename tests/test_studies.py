@@ -157,6 +157,26 @@ def test_transfer_follows_the_angle_between_shifts():
     assert pooled.loc["dataset 0"].min() > 0.75 and pooled.loc["dataset 2"].max() < 0.62
 
 
+@pytest.mark.parametrize("name", ["geometry", "sparsity", "transfer"])
+def test_one_wild_row_moves_no_figure_of_a_study(name):
+    def figures(factor):
+        datasets = [shifted([0, 1], seed) for seed in range(3)]
+        for hidden, _ in datasets:
+            hidden[5] *= factor
+        examples = Examples(datasets[0][1], [], extras={"Category": list(np.arange(700) % 6)})
+        others = [ActivationDataModule(*own) for own in datasets[1:]]
+        found = study(name, *datasets[0], examples=examples, others=others)
+        left_out = ["p_value", "gap_closed_by_shrinkage"]  # ratios, which any one row moves
+        return [
+            table.frame.select_dtypes(float).drop(columns=left_out, errors="ignore").to_numpy()
+            for table in found.tables
+            if table.shown
+        ]
+
+    for usual, wild in zip(figures(1), figures(1e4), strict=True):
+        assert wild == pytest.approx(usual, abs=0.06, nan_ok=True)
+
+
 def test_procrustes_undoes_a_tilt_of_the_principal_plane():
     random, labels = np.random.default_rng(0), np.arange(600) % 2
     latent = random.normal(size=(2, 600, 2)) + np.outer(2 * labels, [1, 0])

@@ -16,7 +16,7 @@ from layermix.probes.base import PAPER_C
 from layermix.probes.selectors import cohens_d
 from layermix.reporting.findings import Exhibit, Findings, Plot
 from layermix.studies.lab import Lab
-from layermix.studies.view import View, logits_of
+from layermix.studies.view import logits_of
 
 CLASSES = ("factual", "hallucinated")
 SPECTRUM, POINTS = 100, 3000
@@ -29,11 +29,12 @@ def geometry(lab: Lab) -> Findings:
         projection, rest = _decompose(x, view.labels, train)
         along.append(projection)
         removed.append(logits_of(rest, view.labels, train))
-        shares.append(float(projection[~train].var() / x[~train].var(dim=0).sum()))
+        test = view.tests[fold] & view.tame
+        shares.append(float(projection[test].var() / x[test].var(dim=0).sum()))
         left = ActivationDataModule(
             rest[:, None], data.labels, data.groups, cv=data.cv, seed=data.seed
         )
-        left = left.subset(train.cpu().numpy())
+        left = left.subset(train.cpu().numpy(), lab.evaluation.outer.tests[fold])
         network = lab.fitter.fit(MLP(), left, None, f"geometry/fold_{fold}")
         networks[left.predict_rows] = lab.fitter.predict(network, left).logits
 
@@ -44,7 +45,7 @@ def geometry(lab: Lab) -> Findings:
         "ZCA, then L2-LR": view.fitted(SVD(None, PAPER_C, **view.at), ~view.tests),
         "Mean shift only": torch.stack(along),
         "Mean shift only, unscaled states": torch.stack(
-            [_decompose(view.x, view.labels, ~test)[0] for test in view.tests]
+            [_decompose(view.x, view.labels, train)[0] for train in view.trains]
         ),
         "Mean shift removed, L2-LR": torch.stack(removed),
     }
@@ -56,11 +57,12 @@ def geometry(lab: Lab) -> Findings:
     )
     full, _, shrunk, _, alone, _, linear, network = frame["auroc"]
 
-    projection = torch.from_numpy(scores["Mean shift only"])
-    spectra, correlation = _spectra(view)
+    projection = torch.from_numpy(scores["Mean shift only"])[view.tame.cpu()]
+    x, labels = Scaler.of(view.x)(view.x[view.tame]), view.labels[view.tame]
+    spectra, correlation = _spectra(x, labels)
     gap = full - alone
     summary = {
-        "cohens_d": cohens_d(projection, view.labels.cpu()),
+        "cohens_d": cohens_d(projection, labels.cpu()),
         "variance_share": np.mean(shares),
         "fisher_gap": gap,
         "gap_closed_by_shrinkage": (shrunk - alone) / gap if gap > 0.005 else np.nan,
@@ -94,9 +96,9 @@ def geometry(lab: Lab) -> Findings:
                 "The Fisher gap is L2-LR minus the mean shift alone.",
                 DataFrame([summary]),
             ),
-            _normality(projection.double().numpy(), data.labels),
+            _normality(projection.double().numpy(), labels.cpu().numpy()),
             spectra,
-            _projection(view),
+            _projection(x, labels),
         ],
     )
 
@@ -119,8 +121,8 @@ def _normality(projection: np.ndarray, labels: np.ndarray) -> Exhibit:
     return Exhibit("geometry_normality", caption, DataFrame(rows))
 
 
-def _spectra(view: View) -> tuple[Exhibit, float]:
-    classes = centred_classes(Scaler.of(view.x)(view.x), view.labels)
+def _spectra(x: Tensor, labels: Tensor) -> tuple[Exhibit, float]:
+    classes = centred_classes(x, labels)
     spectra = [principal_axes(rows, SPECTRUM)[0].square().cpu() / len(rows) for rows in classes]
     count = min(map(len, spectra))
     frame = DataFrame(
@@ -136,20 +138,19 @@ def _spectra(view: View) -> tuple[Exhibit, float]:
     return Exhibit("geometry_spectra", caption, frame, plot, shown=False), correlation
 
 
-def _projection(view: View) -> Exhibit:
-    x = Scaler.of(view.x)(view.x)
-    projection, rest = _decompose(x, view.labels, torch.ones_like(view.tests[0]))
+def _projection(x: Tensor, labels: Tensor) -> Exhibit:
+    projection, rest = _decompose(x, labels, torch.ones_like(labels, dtype=torch.bool))
     across = rest @ principal_axes(rest, 1)[1][:, 0]
     frame = DataFrame(
         {
-            "class": np.array(CLASSES)[view.labels.cpu()],
+            "class": np.array(CLASSES)[labels.cpu()],
             "mean_shift": projection.cpu(),
             "residual": across.cpu(),
         }
     ).sample(min(POINTS, len(x)), random_state=0)
     frame = frame.sort_values("class", kind="stable")
-    labels = "Along the mean shift", "First principal component of the rest"
-    plot = Plot("scatter", "mean_shift", "residual", *labels, by="class")
+    axes = "Along the mean shift", "First principal component of the rest"
+    plot = Plot("scatter", "mean_shift", "residual", *axes, by="class")
     return Exhibit(
         "geometry_projection",
         "Standardised states in two dimensions, with axes from all rows.",

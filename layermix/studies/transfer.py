@@ -35,7 +35,9 @@ def transfer(lab: Lab) -> Findings:
         *(View(Evaluation(other, lab.fitter), lab.site) for other in lab.data.others),
     ]
     named = dict(zip(lab.datasets, views, strict=True))
-    shifts = {name: _direction(view.x, view.labels) for name, view in named.items()}
+    shifts = {
+        name: _direction(view.x[view.tame], view.labels[view.tame]) for name, view in named.items()
+    }
     pairs = DataFrame(
         {"source": a, "target": b, "cosine": float(shifts[a] @ shifts[b])}
         | _zero_shot(lab, named[a], named[b], a)
@@ -126,18 +128,26 @@ def _zero_shot(lab: Lab, source: View, target: View, name: str) -> dict[str, flo
             areas["your_probe"] = _carried(lab, lab.probe, [source], target, f"your_probe_{key}")
         except NotApplicable as reason:
             log.warning("Your probe cannot be trained on %s alone. %s", name, reason)
-    aligned = _area(target, procrustes(source.x, source.labels, target.x))
+    known = source.x[source.tame], source.labels[source.tame]
+    aligned = _area(target, procrustes(*known, target.x, among=target.tame))
     return areas | {"procrustes": aligned, "in_domain": _area(target, target.l2lr())}
 
 
 @torch.no_grad()
-def procrustes(source: Tensor, labels: Tensor, target: Tensor, k: int = PROCRUSTES_AXES) -> Tensor:
+def procrustes(
+    source: Tensor,
+    labels: Tensor,
+    target: Tensor,
+    k: int = PROCRUSTES_AXES,
+    among: Tensor | slice = slice(None),
+) -> Tensor:
     """(row,) logits of `target`, rotated so that its `k` principal axes best match the source's.
 
-    The datasets have no rows in common, so it is the axes that are aligned.
+    The datasets have no rows in common, so it is the axes that are aligned. The target's are
+    those of the rows `among` it.
     """
     source, target = Scaler.of(source)(source), Scaler.of(target)(target)
-    theirs, ours = principal_axes(source, k)[1], principal_axes(target, k)[1]
+    theirs, ours = principal_axes(source, k)[1], principal_axes(target[among], k)[1]
     left, _, right = torch.linalg.svd(ours.T @ theirs, full_matrices=False)
     head = Logistic(theirs.shape[1]).to(source.device)
     head.fit(source @ theirs, labels, PAPER_C)
@@ -152,8 +162,9 @@ def _halves_cosine(view: View, categories: list[object] | None) -> float | None:
     for _ in range(HALVINGS):
         shuffled = random.permutation(numbers.max() + 1)[numbers]
         half = torch.from_numpy(shuffled % 2 == 0).to(x.device)
-        if all(len(view.labels[rows].unique()) == 2 for rows in (half, ~half)):
-            first, second = (mean_shift(x[rows], view.labels[rows]) for rows in (half, ~half))
+        halves = half & view.tame, ~half & view.tame
+        if all(len(view.labels[rows].unique()) == 2 for rows in halves):
+            first, second = (mean_shift(x[rows], view.labels[rows]) for rows in halves)
             cosines.append(float(F.cosine_similarity(first, second, dim=0)))
     return float(np.mean(cosines)) if cosines else None
 
@@ -203,9 +214,9 @@ def _from_the_rest(lab: Lab, named: dict[str, View], name: str) -> dict[str, flo
         for kind, probe in probes.items()
     }
 
-    x = torch.cat([view.x for view in sources])
-    labels = torch.cat([view.labels for view in sources])
+    known = [(view.x[view.tame], view.labels[view.tame]) for view in sources]
+    x, labels = map(torch.cat, zip(*known, strict=True))
     scaler, head = Scaler.of(x), Logistic(len(sources)).to(x.device)
-    span = torch.stack([mean_shift(scaler(view.x), view.labels) for view in sources], dim=1)
+    span = torch.stack([mean_shift(scaler(rows), own) for rows, own in known], dim=1)
     head.fit(scaler(x) @ span, labels, 1.0)
     return areas | {"span": _area(target, head(scaler(target.x) @ span).detach())}

@@ -1,6 +1,7 @@
 """One dataset at one site, held on the device for the studies of one layer."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,24 @@ class View:
         self.folds = torch.from_numpy(evaluation.outer.folds).to(device)
         self.tests = torch.from_numpy(evaluation.outer.tests).to(device)
 
+    @cached_property
+    def trains(self) -> Tensor:
+        """(fold, row) the training rows, less any that are wild."""
+        return torch.stack([self._tame_among(rows) for rows in self.evaluation.outer.trains])
+
+    @cached_property
+    def tame(self) -> Tensor:
+        """(row,) all but the wild rows, for what is measured on the whole dataset."""
+        return self._tame_among(slice(None))
+
+    def _tame_among(self, rows: np.ndarray | slice) -> Tensor:
+        kept = self.evaluation.data.subset(rows).tame_rows([self.site])
+        return torch.from_numpy(np.isin(np.arange(len(self.x)), kept)).to(self.x.device)
+
     def standardised(self) -> Iterator[tuple[Tensor, Tensor]]:
         """For each fold, its training mask and all rows scaled by the training rows."""
-        for test in self.tests:
-            yield ~test, Scaler.of(self.x[~test])(self.x)
+        for train in self.trains:
+            yield train, Scaler.of(self.x[train])(self.x)
 
     def fold_auroc(self, scores: Tensor) -> np.ndarray:
         """(..., fold) on each fold's test rows, from (..., fold, row) or (row,) scores."""
