@@ -4,6 +4,7 @@ The loop is our own, so a model's `generation_config.json` decides nothing but i
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 
 import numpy as np
@@ -20,6 +21,7 @@ from layermix.llm.memory import unless_out_of_memory
 from layermix.llm.model import LanguageModel
 from layermix.llm.settings import GenerationSettings
 from layermix.llm.tokens import Tokens
+from layermix.numerics.kernels import FEWEST_ROWS
 
 # Of (token, width) states: the one before the answer, and then the answer's.
 POOLS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -136,7 +138,9 @@ class Generator:
         if joining:
             with extractor.lock, extractor.fast_products():
                 batch.add(_ids(drafts[-joining:]))
-        with extractor.watching(self._layers, see), extractor.fast_products():
+        # Rerouting costs time on every operation, which a few rows do not repay.
+        products = extractor.fast_products() if len(drafts) >= FEWEST_ROWS else nullcontext()
+        with extractor.watching(self._layers, see), products:
             logits = batch.step([draft.ids[-1] for draft in drafts])
         tokens = _choose(logits, drafts, self.settings)
         if self.log_probabilities:

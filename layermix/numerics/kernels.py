@@ -13,6 +13,7 @@ HAS_ONEDNN = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+FEWEST_ROWS = 16
 
 
 def allocate(
@@ -30,7 +31,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     rows, inner, columns = a.shape[-2], *b.shape[-2:]
     single = a.numel() == rows * inner and b.numel() == inner * columns
     # Each new shape costs oneDNN a compilation, which only a large product repays.
-    large = min(rows, columns) >= 16 and rows * inner * columns >= 2**24
+    large = min(rows, columns) >= FEWEST_ROWS and rows * inner * columns >= 2**24
     if not (HAS_ONEDNN and a.is_cpu and a.dtype == b.dtype == torch.float32 and single and large):
         return a @ b
     shape = *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns
