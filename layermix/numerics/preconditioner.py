@@ -16,7 +16,7 @@ def teams(visible: Tensor) -> tuple[Tensor, Tensor]:
 
     From (row, problem) `visible` to (row, team) samples and (team, problem) members. Two teams do
     for nested folds: the problems within half of the folds may all see the other half. One large
-    team would have a single fold to draw on, and need a fifth more steps.
+    team would have a single fold to draw on, and need a quarter more steps.
     """
     samples, members = [], []
     views, view = visible.unique(dim=1, return_inverse=True)
