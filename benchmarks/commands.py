@@ -20,7 +20,7 @@ from layermix import DataSettings
 from layermix.core.devices import fastest_dtype
 from layermix.datamodules.folds import CrossValidation
 from layermix.fitting.statistics import bootstrap_auroc
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.named import bundled_facts
 from layermix.sources.writing import write_table
 

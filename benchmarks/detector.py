@@ -11,7 +11,7 @@ import layermix
 from benchmarks import plain
 from benchmarks.harness import options, race
 from layermix import DataSettings, Detector, Row
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 
 NEW_TOKENS = 64
 PLAIN_START = """

@@ -16,7 +16,8 @@ from layermix.core.devices import best_device
 from layermix.llm.model import LanguageModel
 from layermix.llm.passes import read_states
 from layermix.llm.tokens import Tokens
-from layermix.sources.examples import Examples, load_examples
+from layermix.sources.examples import Examples
+from layermix.sources.labelled import load_examples
 
 
 def extract(model: LanguageModel, tokens: Sequence[Tokens]) -> torch.Tensor:

@@ -25,7 +25,7 @@ from layermix.llm.sampling import answer_each
 from layermix.llm.settings import GenerationSettings, SamplingSettings
 from layermix.llm.training_free import TRAINING_FREE, Desk
 from layermix.probes import L2LR, LayerMix
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 
 SAMPLED = ("inside_sampled", "semantic_entropy", "selfcheck")
 FREE = ("perplexity", *SAMPLED)

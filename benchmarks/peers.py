@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.harness import options, race
 from layermix import DataSettings, LLMSettings, load_data
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 
 if __name__ == "__main__":
     given = options(__doc__, dtype="float32", questions=100)

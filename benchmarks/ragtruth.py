@@ -18,7 +18,8 @@ from layermix.detection.calibration import cross_flags
 from layermix.detection.marking import Suspect, cross_mark, span_counts
 from layermix.fitting.fitter import Fitter
 from layermix.probes import LayerMixSpans
-from layermix.sources.examples import Examples, load_examples
+from layermix.sources.examples import Examples
+from layermix.sources.labelled import load_examples
 from layermix.studies import STUDIES, Lab, StudySettings
 
 TASKS = ("QA", "Summary", "Data2txt")

@@ -15,7 +15,7 @@ import numpy as np
 
 from layermix import DataSettings, Detector, Row
 from layermix.serving.settings import KEY_VARIABLE
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.extraction import first_sources
 from benchmarks.harness import options, race
 from layermix import DataSettings, Detector, Row
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 
 BATCH_SIZES = (1, 2, 6)
 

@@ -13,7 +13,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 import layermix
 from layermix import DataSettings, InputError
 from layermix.commands.folder import RunFolder
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.named import bundled_facts
 from tests import tiny
 from tests.test_dashboard import OfflineRun

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import layermix
 from layermix import DataSettings, InputError
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.writing import write_table
 from tests import tiny
 

@@ -10,7 +10,7 @@ import pytest
 
 from layermix import DataSettings, InputError
 from layermix.sources import columns, reading
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.reading import file_records, read_table
 from layermix.sources.tables import in_pieces
 from layermix.sources.writing import write_tables

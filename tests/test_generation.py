@@ -17,7 +17,7 @@ from layermix.core.sites import Site
 from layermix.llm.extractor import PACKABLE
 from layermix.llm.generation import Generator
 from layermix.llm.settings import GenerationSettings
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.labeller import is_refusal, lacks_reference
 from layermix.sources.questions import QuestionSettings, load_questions
 from layermix.sources.settings import DataSettings

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from layermix import DataSettings
-from layermix.sources.examples import load_examples, shared_groups
+from layermix.sources.examples import shared_groups
+from layermix.sources.labelled import load_examples
 from layermix.sources.writing import write_table
 
 

@@ -11,7 +11,7 @@ from layermix import InputError
 from layermix.core.rows import Message, Row
 from layermix.sources import unlabelled
 from layermix.sources.arguments import prompts_from, rows_from
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.settings import DataSettings, TextColumns, as_settings
 from layermix.sources.unlabelled import Unlabelled
 from layermix.sources.writing import write_table

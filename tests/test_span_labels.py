@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from layermix import DataSettings, InputError
-from layermix.sources.examples import load_examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.unlabelled import Unlabelled
 from layermix.sources.writing import write_table
 

@@ -20,7 +20,8 @@ from layermix.datamodules.folds import CrossValidation
 from layermix.llm.model import LanguageModel
 from layermix.llm.steering import steered_log_probabilities
 from layermix.probes import MLP
-from layermix.sources.examples import Examples, load_examples
+from layermix.sources.examples import Examples
+from layermix.sources.labelled import load_examples
 from layermix.studies import STUDIES, Lab, StudySettings
 from layermix.studies.transfer import procrustes
 from tests import tiny

@@ -24,7 +24,8 @@ from layermix.datamodules.folds import CrossValidation
 from layermix.detection.target import Target
 from layermix.llm.settings import ModelSettings
 from layermix.reporting.settings import WandbSettings
-from layermix.sources.examples import Examples, load_examples
+from layermix.sources.examples import Examples
+from layermix.sources.labelled import load_examples
 from layermix.sources.settings import as_settings
 
 if TYPE_CHECKING:

@@ -16,8 +16,9 @@ from layermix.core.sentences import sentence_rows
 from layermix.datamodules.folds import CrossValidation
 from layermix.llm.settings import LLMSettings
 from layermix.reporting.settings import WandbSettings
-from layermix.sources.examples import Examples, load_examples, shared_groups
+from layermix.sources.examples import Examples, shared_groups
 from layermix.sources.frames import is_frame
+from layermix.sources.labelled import load_examples
 from layermix.sources.settings import DataSettings, as_settings
 
 log = logging.getLogger(__name__)
