@@ -58,7 +58,8 @@ def geometry(lab: Lab) -> Findings:
     full, _, shrunk, _, alone, _, linear, network = frame["auroc"]
 
     projection = torch.from_numpy(scores["Mean shift only"])[view.tame.cpu()]
-    x, labels = Scaler.of(view.x)(view.x[view.tame]), view.labels[view.tame]
+    x, labels = view.tame_data
+    x = Scaler.of(view.x)(x)
     spectra, correlation = _spectra(x, labels)
     gap = full - alone
     summary = {

@@ -35,9 +35,7 @@ def transfer(lab: Lab) -> Findings:
         *(View(Evaluation(other, lab.fitter), lab.site) for other in lab.data.others),
     ]
     named = dict(zip(lab.datasets, views, strict=True))
-    shifts = {
-        name: _direction(view.x[view.tame], view.labels[view.tame]) for name, view in named.items()
-    }
+    shifts = {name: _direction(*view.tame_data) for name, view in named.items()}
     pairs = DataFrame(
         {"source": a, "target": b, "cosine": float(shifts[a] @ shifts[b])}
         | _zero_shot(lab, named[a], named[b], a)
@@ -128,8 +126,7 @@ def _zero_shot(lab: Lab, source: View, target: View, name: str) -> dict[str, flo
             areas["your_probe"] = _carried(lab, lab.probe, [source], target, f"your_probe_{key}")
         except NotApplicable as reason:
             log.warning("Your probe cannot be trained on %s alone. %s", name, reason)
-    known = source.x[source.tame], source.labels[source.tame]
-    aligned = _area(target, procrustes(*known, target.x, among=target.tame))
+    aligned = _area(target, procrustes(*source.tame_data, target.x, among=target.tame))
     return areas | {"procrustes": aligned, "in_domain": _area(target, target.l2lr())}
 
 
@@ -214,7 +211,7 @@ def _from_the_rest(lab: Lab, named: dict[str, View], name: str) -> dict[str, flo
         for kind, probe in probes.items()
     }
 
-    known = [(view.x[view.tame], view.labels[view.tame]) for view in sources]
+    known = [view.tame_data for view in sources]
     x, labels = map(torch.cat, zip(*known, strict=True))
     scaler, head = Scaler.of(x), Logistic(len(sources)).to(x.device)
     span = torch.stack([mean_shift(scaler(rows), own) for rows, own in known], dim=1)

@@ -39,6 +39,11 @@ class View:
         """(row,) all but the wild rows, for what is measured on the whole dataset."""
         return self._tame_among(slice(None))
 
+    @property
+    def tame_data(self) -> tuple[Tensor, Tensor]:
+        """The states and the labels of the `tame` rows."""
+        return self.x[self.tame], self.labels[self.tame]
+
     def _tame_among(self, rows: np.ndarray | slice) -> Tensor:
         kept = self.evaluation.data.subset(rows).tame_rows([self.site])
         return torch.from_numpy(np.isin(np.arange(len(self.x)), kept)).to(self.x.device)
