@@ -13,10 +13,12 @@ import pandas as pd
 from sklearn.metrics import f1_score, roc_auc_score
 
 from benchmarks.harness import options
-from layermix import DataSettings, load_data
+from layermix import DataSettings, Row, load_data
+from layermix.datamodules import ActivationDataModule
 from layermix.detection.calibration import cross_flags
 from layermix.detection.marking import Suspect, cross_mark, span_counts
 from layermix.fitting.fitter import Fitter
+from layermix.llm.passes import units_of
 from layermix.probes import LayerMixSpans
 from layermix.sources.examples import Examples
 from layermix.sources.labelled import load_examples
@@ -53,27 +55,37 @@ def of_run(examples: Examples, run: Path) -> None:
         print(f"{name} | {figures(examples, scores, folds, found, among)}")
 
 
+def held_out(
+    examples: Examples, data: ActivationDataModule, folds: np.ndarray, trains: list[np.ndarray]
+) -> str:
+    """The figures of `examples`, which are the first rows of `data`, from a mask for each fold."""
+    fitter, units = Fitter(), units_of(examples.rows, data.reader.tokens[: len(examples)])
+    scores, tokens = np.zeros(len(folds)), np.zeros(len(units.ranges))
+    for fold, train in enumerate(trains):
+        part = data.subset(train, test := np.flatnonzero(folds == fold))
+        predicted = fitter.predict(fitter.fit(LayerMixSpans(), part), part)
+        scores[test], tokens[units.tokens(test)] = predicted
+    found = cross_mark(examples.rows, units, tokens, examples.labels, folds)
+    return figures(examples, scores, folds, found, folds >= 0)
+
+
+def as_frame(rows: list[Row], groups: list[str]) -> pd.DataFrame:
+    texts = [{"prompt": r.prompt, "context": r.context, "response": r.response} for r in rows]
+    return pd.DataFrame(texts).assign(spans=[list(map(list, r.spans)) for r in rows], group=groups)
+
+
 def with_sources(examples: Examples, source: str, model: str, size: int) -> None:
     """Each fold trains on `size` of the other folds' sources. Larger sizes take more folds."""
-    data, fitter = load_data(source, model), Fitter()
-    units, total = data.reader.units, data.groups.max() + 1
+    data = load_data(source, model)
+    total = data.groups.max() + 1
     folds = data.cv.assign(data.labels, data.groups, max(5, math.ceil(total / (total - size))), 0)
     order = np.random.default_rng(0).permutation(total)[data.groups]
-    scores, tokens = np.zeros(len(folds)), np.zeros(len(units.ranges))
-    for fold in range(folds.max() + 1):
-        chosen = np.isin(order, np.unique(order[folds != fold])[:size])
-        part = data.subset(chosen, folds == fold)
-        predicted = fitter.predict(fitter.fit(LayerMixSpans(), part), part)
-        scores[folds == fold], tokens[units.tokens(part.predict_rows)] = predicted
-    found = cross_mark(examples.rows, units, tokens, data.labels, folds)
-    print(f"{size} sources | {figures(examples, scores, folds, found, folds >= 0)}", flush=True)
+    trains = [np.isin(order, np.unique(order[folds != n])[:size]) for n in range(folds.max() + 1)]
+    print(f"{size} sources | {held_out(examples, data, folds, trains)}", flush=True)
 
 
 def by_task(examples: Examples, model: str, study: str) -> None:
-    rows = [
-        {"prompt": r.prompt, "context": r.context, "response": r.response} for r in examples.rows
-    ]
-    frame = pd.DataFrame(rows).assign(hallucinated=examples.labels, group=examples.groups)
+    frame = as_frame(examples.rows, examples.groups)
     for task, part in frame.groupby(np.array(examples.extras["task_type"])):
         lab = Lab.of(load_data(part, model), StudySettings(pooling="mean"))
         print(f"{task}: {STUDIES[study](lab)}", flush=True)
