@@ -81,9 +81,9 @@ def test_settings_and_tables_load_nothing_heavy():
     script = f"""
 import csv, sys
 limit = csv.field_size_limit()
-from layermix.sources import arguments, examples, settings, unlabelled
+from layermix.sources import arguments, labelled, settings, unlabelled
 assert not {{"torch", "scipy", "pandas", "datasets"}} & set(sys.modules)
-examples.load_examples(settings.as_settings({written(COLUMNS, "t.csv")!r}))
+labelled.load_examples(settings.as_settings({written(COLUMNS, "t.csv")!r}))
 assert "torch" not in sys.modules and csv.field_size_limit() == limit
 print("light")
 """
