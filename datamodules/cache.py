@@ -219,7 +219,7 @@ def _about(manifest: Path) -> dict[str, Any]:
     unknown = {"format_version": FORMAT_VERSION, "model": "?", "dtype": "?"}
     try:
         return unknown | json.loads(manifest.read_text())
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return unknown
 
 

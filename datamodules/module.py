@@ -293,5 +293,5 @@ def _as_tensor(column: Any) -> Tensor:
     cells = column.tolist() if hasattr(column, "tolist") else column
     try:
         return torch.tensor([np.nan if cell in (None, "") else float(cell) for cell in cells])
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return torch.from_numpy(number([str(cell) for cell in cells]))

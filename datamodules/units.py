@@ -43,7 +43,8 @@ class Units:
         offsets = np.cumsum([0, *map(len, ranges)])
         return cls(
             offsets,
-            *map(np.concatenate, (ranges, numbers, labels, list(map(overlap, rows, ranges)))),
+            *map(np.concatenate, (ranges, numbers, labels)),
+            np.concatenate(list(map(overlap, rows, ranges, strict=True))),
         )
 
     def tokens(self, rows: np.ndarray) -> np.ndarray:

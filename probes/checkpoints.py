@@ -41,7 +41,7 @@ def is_sound(path: str | Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
-    except (FileNotFoundError, zipfile.BadZipFile, EOFError):
+    except FileNotFoundError, zipfile.BadZipFile, EOFError:
         return False
 
 

@@ -101,7 +101,7 @@ def estimator_class(path: str) -> Any:
     """The class at an import path if it is an estimator of scikit-learn's kind, else None."""
     try:
         kind = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError):
+    except ImportError, AttributeError, ValueError:
         return None
     return kind if isinstance(kind, type) and is_estimator(kind) else None
 

@@ -109,7 +109,7 @@ def test_the_unembedding_includes_the_final_norms_gain(kind):
 
 
 def desk(folder):
-    model, rows = tiny.language_model(folder), list(map(Row, PROMPTS, RESPONSES))
+    model, rows = tiny.language_model(folder), list(map(Row, PROMPTS, RESPONSES, strict=True))
     return Desk(model, rows, model.encoder.encode(rows), {}, Path("cache"), Processes())
 
 

@@ -90,7 +90,7 @@ def _below(folder: Path) -> Iterator[Path]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
-    except (ValueError, yaml.YAMLError):
+    except ValueError, yaml.YAMLError:
         content = None
     if not isinstance(content, dict):
         raise InputError(f"{path} is damaged, or not from layermix. Leave its folder out.")

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from os import PathLike
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from layermix.core.errors import InputError
 
-T = TypeVar("T")
 KINDS = {
     int: (Integral, "a whole number"),
     float: (Real, "a number"),
@@ -17,7 +16,7 @@ KINDS = {
 }
 
 
-def coerce(kind: type[T], value: Any) -> T:
+def coerce[T](kind: type[T], value: Any) -> T:
     """A settings object from itself, from None, from a mapping of its options, or from its name."""
     if isinstance(value, kind):
         return value

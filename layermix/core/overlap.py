@@ -47,7 +47,7 @@ class _Index:
         self.stances: dict[str, set[int]] = defaultdict(set)
         for key, value in _FIELD.findall(context):
             humps = [hump.casefold() for hump in _HUMP.findall(key)]
-            for word in {*humps, *map(str.__add__, humps, humps[1:])}:
+            for word in {*humps, *map(str.__add__, humps, humps[1:], strict=False)}:
                 self.stances[_stem(word)].add(_STANCES.get(value, 2))
 
     def closest(self, stems: set[str]) -> tuple[int, float]:

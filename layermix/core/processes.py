@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import distributed
 
 from layermix.core.errors import InputError, NotApplicable
 
-T = TypeVar("T")
 IN_STEP = "Every process of the job raised this at the same point."
 
 
@@ -25,18 +24,18 @@ class Processes:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
         """This process's part, dealt in turn so that sorted work divides evenly."""
         return items[self.rank :: self.count]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's `value`, on every process. All of them must call it."""
         values: list[Any] = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def each(self, compute: Callable[[], T]) -> list[T]:
+    def each[T](self, compute: Callable[[], T]) -> list[T]:
         """Every process's result of work that it does alone. If one fails, all raise its error."""
         if self.count == 1:
             return [compute()]
@@ -58,7 +57,7 @@ class Processes:
                 return kind(str(error))
         return RuntimeError(f"{error!r} in process {self.rank}")
 
-    def on_first(self, compute: Callable[[], T]) -> T:
+    def on_first[T](self, compute: Callable[[], T]) -> T:
         """Compute on the first process. All get the result, or fail together."""
         return cast(T, self.each(compute if self.is_first else lambda: cast(T, None))[0])
 

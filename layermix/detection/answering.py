@@ -36,7 +36,7 @@ def answer(
         scores = detector.assess(answered).scores
     elif states := {row: one.hidden for row, one in found.items() if one.hidden is not None}:
         scores[list(states)] = detector.assess_states(torch.stack(list(states.values()))).scores
-    return list(map(Answer, texts, scores.tolist(), detector.flags(scores).tolist()))
+    return list(map(Answer, texts, scores.tolist(), detector.flags(scores).tolist(), strict=True))
 
 
 def stream(

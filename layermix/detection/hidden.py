@@ -69,7 +69,7 @@ def _is_by_token(hidden: Any) -> bool:
 def _array(states: Any) -> Tensor:
     try:
         array = torch.as_tensor(states).detach()
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InputError(
             f"`hidden` must hold arrays of floats, not a {type(states).__name__}."
         ) from None

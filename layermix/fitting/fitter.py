@@ -186,7 +186,7 @@ def code_of(probe: Probe) -> list[str]:
         return [
             inspect.getsource(sys.modules[n]) for n in sorted(names) if n.split(".")[0] not in ours
         ]
-    except (OSError, TypeError):  # a class typed at the prompt
+    except OSError, TypeError:  # a class typed at the prompt
         return [uuid.uuid4().hex]
 
 

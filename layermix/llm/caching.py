@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -30,7 +29,6 @@ from layermix.llm.tokens import Tokens
 SHARD_BYTES = 2**28
 SHARD_SECONDS = 60
 
-Name = TypeVar("Name")
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +147,7 @@ def distinct_rows(keys: Sequence[bytes]) -> list[int]:
     return [row for row, key in enumerate(keys) if first.setdefault(key, row) == row]
 
 
-def in_shards(
+def in_shards[Name](
     results: Iterable[tuple[list[int], dict[Name, Tensor]]],
 ) -> Iterator[tuple[list[int], dict[Name, Tensor]]]:
     """Join the results of batches, on the CPU, until they make a shard."""

@@ -3,13 +3,10 @@
 import logging
 import re
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 from layermix.core.errors import InputError
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +17,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(said) or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def unless_out_of_memory(compute: Callable[[], T], rows: int) -> T | None:
+def unless_out_of_memory[T](compute: Callable[[], T], rows: int) -> T | None:
     """The result, or None if it is worth trying again with fewer rows."""
     try:
         return compute()

@@ -4,7 +4,6 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -18,8 +17,6 @@ from layermix.llm.extractor import Extractor
 from layermix.llm.memory import unless_out_of_memory
 from layermix.llm.packing import Pack, halve, rows_of, size_of
 from layermix.llm.tokens import TextEncoder, Tokens
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +86,7 @@ def read_states(
     return in_batches(compute, tokens, batches, progress)
 
 
-def in_batches(
+def in_batches[T](
     compute: Callable[[Sequence[Pack]], T],
     tokens: Sequence[Tokens],
     batches: Sequence[Sequence[Pack]],

@@ -152,7 +152,7 @@ class TextEncoder:
         for numbers in _batches(rows):
             leads = self._leads(rows, numbers)
             known = self._known(leads)
-            texts = list(map(self._text, leads, (rows[number].answer for number in numbers)))
+            texts = list(map(self._text, leads, (rows[n].answer for n in numbers), strict=True))
             found = known if lead_only else self._splitter.split(texts, known)
             for number, lead, before, pieces in zip(numbers, leads, known, found, strict=True):
                 whole = self._whole(rows[number], lead, before, pieces)

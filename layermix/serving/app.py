@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 from importlib import metadata, resources
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, FastAPI, HTTPException, Request, Security
 from fastapi.exceptions import RequestValidationError
@@ -21,8 +21,6 @@ from layermix.serving.settings import Limits
 from layermix.serving.streams import Streams
 from layermix.serving.worker import Worker
 from layermix.sources.arguments import rows_from
-
-T = TypeVar("T")
 
 
 def make_app(
@@ -106,7 +104,7 @@ def _row(given: schema.Question, response: str = "") -> Row:
     return Row(prompt, response, context)
 
 
-async def _while_connected(request: Request, work: Awaitable[T]) -> T:
+async def _while_connected[T](request: Request, work: Awaitable[T]) -> T:
     """The work's result. It is cancelled if the client leaves first."""
     task, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:

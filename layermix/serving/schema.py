@@ -79,7 +79,7 @@ def result(score: float, flagged: bool, spans: Sequence[Suspect], cut: bool) -> 
 
 
 def results(found: Assessment, flags: np.ndarray) -> list[dict[str, Any]]:
-    return list(map(result, found.scores, flags, found.spans, found.cut))
+    return list(map(result, found.scores, flags, found.spans, found.cut, strict=True))
 
 
 def reply(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

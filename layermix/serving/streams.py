@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import HTTPException
 
@@ -14,8 +14,6 @@ from layermix.detection.stream import Stream
 from layermix.serving import schema
 from layermix.serving.settings import Limits
 from layermix.serving.worker import Worker
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -88,7 +86,7 @@ class Streams:
             )
         return self._open[id]
 
-    async def _run(self, id: str, work: Callable[[], T], is_last: bool = False) -> T:
+    async def _run[T](self, id: str, work: Callable[[], T], is_last: bool = False) -> T:
         """A stream whose work fails or is cancelled is closed: its text is then in doubt."""
         own, goes_on = self._open[id], False
         own.calls += 1

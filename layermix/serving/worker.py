@@ -4,15 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from layermix.core.rows import Row
 from layermix.detection.detector import Detector
 from layermix.llm.attention import Prefixes
 from layermix.serving import schema
 from layermix.serving.metrics import Metrics
-
-T = TypeVar("T")
 
 PASSES, TOKEN_CHARACTERS = 4, 4  # a batch is a few forward passes, so no stream waits long
 PAUSE_SECONDS, MOST_PAUSES = 0.002, 25
@@ -43,7 +41,7 @@ class Worker:
         self.call(lambda: detector.assess([Row("Who?", "She.", "She did.")])).result()
         self._batch_characters = PASSES * TOKEN_CHARACTERS * detector.model.extractor.batch_tokens
 
-    def call(self, work: Callable[[], T]) -> Future[T]:
+    def call[T](self, work: Callable[[], T]) -> Future[T]:
         return self._counted(self._thread.submit(work))
 
     def score(self, rows: Sequence[Row]) -> Future[list[dict[str, Any]]]:
@@ -56,7 +54,7 @@ class Worker:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _counted(self, future: Future[T]) -> Future[T]:
+    def _counted[T](self, future: Future[T]) -> Future[T]:
         self.pending.add(future)
         future.add_done_callback(self.pending.discard)
         return future

@@ -130,7 +130,7 @@ def read_texts(table: Table, named: TextColumns) -> Texts:
     else:
         responses = exact_cells(table, columns.get("response") or columns["text"])
         prompts = prompt_cells(table, columns["prompt"]) if "prompt" in columns else None
-        rows = list(map(Row, prompts or [""] * len(table), responses))
+        rows = list(map(Row, prompts or [""] * len(table), responses, strict=True))
     if "context" in columns:
         contexts = context_cells(table, columns["context"])
         rows = [replace(row, context=text) for row, text in zip(rows, contexts, strict=True)]

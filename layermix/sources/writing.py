@@ -76,7 +76,7 @@ def _write_parquet(path: Path, pieces: Callable[[], Iterable[Columns]]) -> None:
                 both = types.get(name, pyarrow.null()), pyarrow.array(cells).type
                 schemas = [pyarrow.schema({"column": kind}) for kind in both]
                 types[name] = pyarrow.unify_schemas(schemas, promote_options="permissive").types[0]
-            except (pyarrow.ArrowException, OverflowError, UnicodeError):
+            except pyarrow.ArrowException, OverflowError, UnicodeError:
                 types[name] = pyarrow.string()
                 as_text.add(name)
             if any(isinstance(cell, int) and abs(cell) > 2**53 for cell in cells):
