@@ -54,7 +54,7 @@ def last_states(network: Any, rows: Sequence[Sequence[int]], size: int = BATCH) 
 def probabilities(
     x: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray
 ) -> np.ndarray:
-    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.001, max_iter=1000))
+    model = make_pipeline(StandardScaler(), LogisticRegression(alpha=1000, max_iter=1000))
     return model.fit(x[train], labels[train]).predict_proba(x[test])[:, 1]
 
 

@@ -58,7 +58,7 @@ def scoring(x: np.ndarray, labels: np.ndarray, partitions: list[np.ndarray], rou
     ours, _ = race(f"{len(jobs)} fits at {x.shape[0]} × {x.shape[1]}", contenders, rounds).values()
     train, test = splits(partitions)[0]
     exact = make_pipeline(
-        StandardScaler(), LogisticRegression(C=0.001, solver="newton-cg", tol=1e-8)
+        StandardScaler(), LogisticRegression(alpha=1000, solver="newton-cg", tol=1e-8)
     )
     expected = exact.fit(x[train].astype(float), labels[train]).predict_proba(x[test])[:, 1]
     print(

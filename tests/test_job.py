@@ -37,7 +37,7 @@ def test_a_run_equals_algorithm_1_written_with_scikit_learn(cli):
     np.savez("x.npz", hidden=hidden, labels=labels)
     cli("--data.source=x.npz", "--cv.split=stratified", "--probe.selector.k=3", "--output=run")
     folds, expected, areas = StratifiedKFold(5, shuffle=True, random_state=0), np.zeros(400), []
-    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.001, tol=1e-8))
+    model = make_pipeline(StandardScaler(), LogisticRegression(alpha=1000, tol=1e-8))
     for train, test in folds.split(hidden, labels):
         x, y = hidden[train], labels[train]
         merit = [

@@ -100,7 +100,9 @@ def test_principal_axes_survive_any_rank(seed):
 def test_zca_equals_explicit_whitening():
     z, labels = standardised(500, 40)
     white = z @ np.linalg.inv(scipy.linalg.sqrtm(z.T @ z / len(z)))
-    expected = LogisticRegression(C=0.001, tol=1e-9).fit(white, labels).predict_proba(white)[:, 1]
+    expected = (
+        LogisticRegression(alpha=1000, tol=1e-9).fit(white, labels).predict_proba(white)[:, 1]
+    )
     assert expit(ours(bundled("zca"), z, labels)) == pytest.approx(expected, abs=1e-3)
 
 
@@ -110,11 +112,9 @@ def test_unregularized_equals_scikit_learn_without_a_penalty():
     assert expit(ours(probes.Unregularized(), z, labels)) == pytest.approx(expected, abs=2e-3)
 
 
-def test_l1_neurons_are_liblinears():
+def test_l1_neurons_are_those_of_another_solver():
     z, labels = standardised(500, 40)
-    sparse = LogisticRegression(C=0.2, l1_ratio=1, solver="liblinear", random_state=0).fit(
-        z, labels
-    )
+    sparse = LogisticRegression(alpha=5, l1_ratio=1, solver="saga", random_state=0).fit(z, labels)
     kept = np.argsort(-np.abs(sparse.coef_[0]))[:5]
     expected = reference(0.001).fit(z[:, kept], labels).predict_proba(z[:, kept])[:, 1]
     assert expit(ours(probes.SparseNeurons(5, 0.2), z, labels)) == pytest.approx(expected, abs=1e-3)

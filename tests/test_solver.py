@@ -25,7 +25,8 @@ from tests import tiny
 
 
 def reference(C):
-    return make_pipeline(StandardScaler(), LogisticRegression(C=C, solver="newton-cg", tol=1e-10))
+    model = LogisticRegression(alpha=1 / C, solver="newton-cg", tol=1e-10)
+    return make_pipeline(StandardScaler(), model)
 
 
 def correlated(rows, width, rate=0.5, seed=0):

@@ -84,7 +84,7 @@ def test_the_tfidf_control_equals_a_pipeline_fitted_within_each_fold():
     texts = [" ".join(f"w{n}" for n in random.integers(9 * y, 60, size=6)) for y in labels]
     pipeline = make_pipeline(
         TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
-        LogisticRegression(C=10, solver="liblinear"),
+        LogisticRegression(alpha=0.1, solver="newton-cg"),
     )
     cv = PredefinedSplit(folds)
     expected = cross_val_predict(pipeline, texts, labels, cv=cv, method="decision_function")

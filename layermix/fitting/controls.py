@@ -55,7 +55,7 @@ def _tfidf(counts: csr_matrix, labels: np.ndarray, train: np.ndarray) -> np.ndar
     # Counted once, then cut down to the vocabulary that the training rows have.
     known = counts[:, counts[train].getnnz(axis=0) > 0]
     features = TfidfTransformer(sublinear_tf=True).fit(known[train]).transform(known)
-    model = LogisticRegression(C=10, solver="liblinear", random_state=0)
+    model = LogisticRegression(alpha=0.1, solver="newton-cg")
     return model.fit(features[train], labels[train]).decision_function(features)
 
 

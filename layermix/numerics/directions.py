@@ -84,7 +84,7 @@ def rank_neurons(x: Tensor, labels: Tensor, C: float) -> Tensor:
     from sklearn.linear_model import LogisticRegression
 
     features, targets = x.cpu().numpy(), labels.cpu().numpy()
-    model = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", random_state=0)
+    model = LogisticRegression(alpha=1 / C, l1_ratio=1)
     residuals = model.fit(features, targets).predict_proba(features)[:, 1] - targets
     pull = np.abs(residuals.astype(features.dtype) @ features)
     return torch.from_numpy(np.lexsort((-pull, -np.abs(model.coef_[0])))).to(x.device)
