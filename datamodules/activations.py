@@ -47,7 +47,7 @@ class Activations:
         places: np.ndarray,
         sites: Sequence[Site],
         origin: Origin | None = None,
-        repair: Callable[[], "Activations"] | None = None,
+        repair: Callable[[], Activations] | None = None,
     ) -> None:
         self.blocks, self.places, self.sites, self.origin = blocks, places, list(sites), origin
         self.width, self.dtype = blocks[0].hidden.shape[-1], blocks[0].hidden.dtype
@@ -79,7 +79,7 @@ class Activations:
         places = np.stack([np.zeros_like(rows), rows, np.ones_like(rows)], axis=1)
         return cls([Block(sites, hidden.transpose(0, 1))], places, sites)
 
-    def take(self, rows: np.ndarray) -> "Activations":
+    def take(self, rows: np.ndarray) -> Activations:
         """Some of the rows, with nothing copied."""
         used, numbers = np.unique(self.places[rows, 0], return_inverse=True)
         places, blocks = np.c_[numbers, self.places[rows, 1:]], [self.blocks[n] for n in used]
@@ -87,7 +87,7 @@ class Activations:
             blocks, places, self.sites, self.origin, lambda: self._checked(self.sites).take(rows)
         )
 
-    def followed_by(self, other: "Activations") -> "Activations":
+    def followed_by(self, other: Activations) -> Activations:
         """These rows and then the other's, with nothing copied."""
         if (other.sites, other.width, other.dtype) != (self.sites, self.width, self.dtype):
             raise InputError("The datasets' activations differ in their layers, width or dtype.")
@@ -155,7 +155,7 @@ class Activations:
             out.index_copy_(0, targets, states.view(-1, *shape[1:]))
         return out
 
-    def _checked(self, sites: Sequence[Site]) -> "Activations":
+    def _checked(self, sites: Sequence[Site]) -> Activations:
         """These activations or, if a first look at `sites` finds damage, their replacement."""
         with self._lock:
             if self._repaired is None and self._repair and not self._sound.issuperset(sites):

@@ -30,7 +30,7 @@ class States:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def at(self, sites: Sequence[Site]) -> "States":
+    def at(self, sites: Sequence[Site]) -> States:
         return replace(self, sites=sites)
 
     def chunks(self) -> Iterator[Tensor]:

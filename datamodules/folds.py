@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+lazy from sklearn.model_selection import StratifiedKFold
 
 from layermix.core.errors import InputError
 from layermix.core.options import check_seed
@@ -45,8 +46,6 @@ class CrossValidation:
                 )
         if grouped:
             return _deal_groups(labels, groups, count, seed)
-
-        from sklearn.model_selection import StratifiedKFold
 
         folds = np.empty(len(labels), dtype=np.int64)
         splitter = StratifiedKFold(count, shuffle=True, random_state=seed)

@@ -88,7 +88,7 @@ class ActivationDataModule(LightningDataModule):
         cv: CrossValidation | None = None,
         seed: int = 0,
         reader: Reader | None = None,
-        others: Sequence["ActivationDataModule"] = (),
+        others: Sequence[ActivationDataModule] = (),
         validation: np.ndarray | None = None,
     ) -> None:
         super().__init__()
@@ -142,7 +142,7 @@ class ActivationDataModule(LightningDataModule):
         other.predict_rows = np.delete(rows, other.train_rows) if rest else rows[predict_rows]
         return other
 
-    def with_others(self) -> "ActivationDataModule":
+    def with_others(self) -> ActivationDataModule:
         """The same rows, and after them all rows of `others` as more training rows."""
         if not self.others:
             return self
@@ -182,7 +182,7 @@ class ActivationDataModule(LightningDataModule):
             )
         return rows[~is_wild]
 
-    def serve(self, order: Order) -> "ActivationDataModule":
+    def serve(self, order: Order) -> ActivationDataModule:
         """Set what the loaders give. Returns the data that the training batches come from."""
         self._joined = self.with_others() if order.with_others and self.others else None
         self._order = self._training._order = order
@@ -253,7 +253,7 @@ class ActivationDataModule(LightningDataModule):
         return cut(order[rank::count].copy(), self._order.batch_size or size)
 
     @property
-    def _training(self) -> "ActivationDataModule":
+    def _training(self) -> ActivationDataModule:
         return self._joined or self
 
     @property

@@ -32,7 +32,7 @@ Layer = int | Literal["first", "middle", "last"] | None
 class Member(NamedTuple):
     """An untrained probe, with the sites that it is to read and its weight in the whole."""
 
-    probe: "Probe"
+    probe: Probe
     sites: list[Site]
     weight: float = 1.0
 

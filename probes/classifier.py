@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+lazy from sklearn.base import clone, is_classifier
 
 from layermix.core.errors import InputError
 from layermix.core.sites import Pooling
@@ -36,8 +37,6 @@ class Classifier(SolvedProbe):
         super().__init__(layer, pooling)
         if (kind := estimator_class(estimator)) is None:
             raise InputError(f"{estimator} is not the import path of a scikit-learn classifier.")
-        from sklearn.base import is_classifier
-
         try:
             self.model = kind(**arguments or {})
         except TypeError as error:
@@ -67,8 +66,6 @@ class Classifier(SolvedProbe):
         self.scaler = Scaler(1, self.width)
 
     def solve(self, states: States, batch: Batch) -> None:
-        from sklearn.base import clone
-
         model = clone(self.model)
         if (self.init_args.get("arguments") or {}).get("random_state") is None:
             seeds = model.get_params().keys() & {"random_state"}

@@ -41,6 +41,6 @@ class Features:
             start += len(chunk)
         return matrix
 
-    def matrix(self) -> "Tensor | Features":
+    def matrix(self) -> Tensor | Features:
         """What the solver is best given."""
         return self.whole() if self.fits else self

@@ -112,7 +112,7 @@ class LayerScorer:
         other._chosen = partition
         return other
 
-    def against(self, labels: np.ndarray, folds: np.ndarray) -> "LayerScorer":
+    def against(self, labels: np.ndarray, folds: np.ndarray) -> LayerScorer:
         """A scorer for other targets, on the same processes."""
         return LayerScorer(self.data, [Partition(folds, folds >= 0)], self.processes, labels=labels)
 

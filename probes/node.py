@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+lazy from torchdiffeq import odeint  # no other probe should wait for it
 
 from layermix.core.sites import Pooling
 from layermix.probes.configured import require_fraction, require_positive
@@ -109,8 +110,6 @@ class _Flow(nn.Module):
         return start + out(size * total)
 
     def _adaptive(self, start: Tensor, drives: Sequence[Tensor]) -> Tensor:
-        from torchdiffeq import odeint  # no other probe should wait for it
-
         steps = len(drives) - 1
 
         def field(t: Tensor, z: Tensor) -> Tensor:

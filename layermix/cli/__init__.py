@@ -12,6 +12,9 @@ from pathlib import Path
 
 from layermix.commands import COMMANDS
 from layermix.core.errors import InputError
+lazy from layermix.cli.options import describe, options_of
+lazy from layermix.cli.parsing import arguments
+lazy from layermix.cli.sweep import from_arguments
 
 HELP = """\
 usage: layermix [COMMAND] [OPTIONS]        (in a checkout: python train.py ...)
@@ -58,12 +61,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(command: str, args: list[str]) -> None:
     if command == "sweep":  # its options are command lines, so it is no function of `commands`
-        return print(pkgutil.resolve_name("layermix.cli.sweep:from_arguments")(args))
+        return print(from_arguments(args))
     if command not in COMMANDS:
         raise InputError(f"{command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
-    from layermix.cli.options import describe, options_of
-    from layermix.cli.parsing import arguments
-
     function = pkgutil.resolve_name(f"layermix.commands.{command}:{command}")
     options = list(options_of(function))
     if {"-h", "--help"} & set(args):

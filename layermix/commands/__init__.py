@@ -1,6 +1,6 @@
 """One typed function a command, which both the command line and `layermix.NAME` call.
 
-A command checks what it was given before it imports torch, so its heavy imports are in its body.
+A command checks what it was given before it imports torch, so its heavy imports are lazy.
 """
 
 COMMANDS = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, from_anywhere, words
 from layermix.commands.outcome import Outcome
@@ -11,9 +11,9 @@ from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.llm.settings import LLMSettings, ModelSettings
 from layermix.sources.settings import as_settings
-
-if TYPE_CHECKING:
-    from layermix.detection.detector import Detector
+lazy from layermix.commands.detectors import make_detector
+lazy from layermix.detection.detector import Detector
+lazy from layermix.probes.configured import instantiate
 
 
 def adapt(
@@ -34,10 +34,6 @@ def adapt(
     """
     job, settings, target = Job.of(options), as_settings(data), coerce(Target, threshold)
     settings.check()
-
-    from layermix.commands.detectors import make_detector
-    from layermix.detection.detector import Detector
-    from layermix.probes.configured import instantiate
 
     trust = ModelSettings(trust_remote_code=job.llm.trust_remote_code)
     before = Detector.load(detector, "cpu", trust)
@@ -61,7 +57,7 @@ def _stated(llm: LLMSettings | Options | str | None) -> set[str]:
     return {"name"} if llm else set()
 
 
-def _as_in_training(before: "Detector", llm: LLMSettings, stated: set[str]) -> LLMSettings:
+def _as_in_training(before: Detector, llm: LLMSettings, stated: set[str]) -> LLMSettings:
     """The detector's model and text format, wherever no other was `stated`."""
     origin = before.origin
     own = {key: getattr(origin, key) for key in ("dtype", "format", "template", "max_length")}

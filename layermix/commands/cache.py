@@ -6,6 +6,7 @@ from pathlib import Path
 
 from layermix.core.errors import InputError
 from layermix.core.files import cache_root, format_bytes
+lazy from layermix.datamodules.cache import list_entries
 
 
 def cache(
@@ -26,8 +27,6 @@ def cache(
     """
     if action not in ("list", "remove"):
         raise InputError("Use `layermix cache list`, or `layermix cache remove NAME...`.")
-    from layermix.datamodules.cache import list_entries
-
     entries = list_entries(root := cache_root(cache_dir))
     if action == "list":
         lines = [

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
 from layermix.commands.outcome import Outcome
 from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.sources.settings import as_settings
-
-if TYPE_CHECKING:
-    from layermix.probes import Probe
+lazy from layermix.commands.comparison import choose_methods, run_comparison
+lazy from layermix.commands.methods import make_probe, title_of
+lazy from layermix.commands.seeds import over_seeds
+lazy from layermix.probes import Probe
 
 
 def compare(
@@ -22,7 +23,7 @@ def compare(
     method_args: dict[str, dict[str, Any]] | None = None,
     matched_C: float | None = None,
     reference: str = "layermix",
-    probe: "Probe | str | Options" = "layermix",
+    probe: Probe | str | Options = "layermix",
     name: str | None = None,
     threshold: Target | Options | None = None,
     slices: Sequence[str] = (),
@@ -48,10 +49,6 @@ def compare(
     job, settings, target = Job.of(options), as_settings(data), coerce(Target, threshold)
     seeds = job.checked(seeds)
     datasets = job.datasets(settings)
-
-    from layermix.commands.comparison import choose_methods, run_comparison
-    from layermix.commands.methods import make_probe, title_of
-    from layermix.commands.seeds import over_seeds
 
     own = make_probe(probe)
     title = title_of(probe, own, name)

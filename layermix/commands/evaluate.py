@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,16 +26,19 @@ from layermix.reporting.settings import WandbSettings
 from layermix.sources.examples import Examples
 from layermix.sources.labelled import load_examples
 from layermix.sources.settings import as_settings
-
-if TYPE_CHECKING:
-    from layermix.commands.judging import Judged
-    from layermix.detection.detector import Detector
+lazy from layermix.commands.folder import RunFolder
+lazy from layermix.commands.judging import Judged, Standing, length_marks, publish
+lazy from layermix.commands.score import open_detector
+lazy from layermix.detection.detector import Detector
+lazy from layermix.fitting.controls import text_controls
+lazy from layermix.fitting.statistics import Measured
+lazy from layermix.reporting.slices import check_slices
 
 
 def evaluate(
     data: Data = "facts",
     *,
-    detector: "Detector | str | Path",
+    detector: Detector | str | Path,
     output: str | Path | None = None,
     slices: Sequence[str] = (),
     threshold: Target | Options | None = None,
@@ -64,12 +66,6 @@ def evaluate(
         raise InputError("The test rows must hold both factual and hallucinated responses.")
     check_seed(seed)
     logging.check()
-
-    from layermix.commands.folder import RunFolder
-    from layermix.commands.judging import Standing, publish
-    from layermix.commands.score import open_detector
-    from layermix.fitting.statistics import Measured
-    from layermix.reporting.slices import check_slices
 
     check_slices(examples.extras, words(slices))
     loaded, own = open_detector(detector, device, model, target), examples.take(tested)
@@ -103,9 +99,7 @@ def evaluate(
         return publish(run, loaded, judged, standing, words(slices))
 
 
-def _judged(detector: "Detector", examples: Examples) -> "Judged":
-    from layermix.commands.judging import Judged, length_marks
-
+def _judged(detector: Detector, examples: Examples) -> Judged:
     rows = examples.rows
     assessed = detector.assess(rows) if rows else detector.assess_hidden(examples.hidden)
     found = assessed.spans if rows and detector.locates else None
@@ -115,8 +109,6 @@ def _judged(detector: "Detector", examples: Examples) -> "Judged":
 
 def _controls(examples: Examples, tested: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     """Fitted on the source's other rows or, where all are tested, across folds of them."""
-    from layermix.fitting.controls import text_controls
-
     labels = examples.labels
     if len(set(labels[~tested])) == 2:
         return text_controls(examples.rows, labels, ~tested[None], tested[None])

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -17,10 +17,13 @@ from layermix.llm.settings import LLMSettings
 from layermix.sources.examples import Examples
 from layermix.sources.settings import DataSettings, as_settings
 from layermix.sources.unlabelled import Unlabelled, is_long
-
-if TYPE_CHECKING:
-    from layermix.datamodules import ActivationDataModule
-    from layermix.probes import Probe
+lazy from layermix.commands.methods import make_probe
+lazy from layermix.commands.run import Prepared
+lazy from layermix.core.devices import best_device
+lazy from layermix.core.processes import Processes
+lazy from layermix.datamodules import ActivationDataModule
+lazy from layermix.fitting.preparation import Preparation
+lazy from layermix.probes import Probe
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 def extract(
     data: Data = "facts",
     *,
-    probe: "Probe | str | Options" = "layermix",
+    probe: Probe | str | Options = "layermix",
     name: str | None = None,
     threshold: Target | Options | None = None,
     slices: Sequence[str] = (),
@@ -54,9 +57,6 @@ def extract(
         datasets = job.datasets(source)
     if any(examples.hidden is not None for examples in datasets):
         raise InputError("The source holds activations already. Train on it directly.")
-
-    from layermix.commands.methods import make_probe
-    from layermix.commands.run import Prepared
 
     template = make_probe(probe)
     prepared = Prepared.of(job, datasets, [template.pooling])
@@ -89,13 +89,9 @@ def load_data(
     seed: int = 0,
     cache_dir: str | Path | None = None,
     device: str | None = None,
-) -> "ActivationDataModule":
+) -> ActivationDataModule:
     """A data module over a source's activations, extracting those that are not yet cached."""
     examples = labelled(as_settings("facts" if data is None else data))
     model, folds = coerce(LLMSettings, llm), coerce(CrossValidation, cv)
-
-    from layermix.core.devices import best_device
-    from layermix.core.processes import Processes
-    from layermix.fitting.preparation import Preparation
 
     return Preparation(examples, model, cache_dir, Processes(best_device(device))).data(folds, seed)

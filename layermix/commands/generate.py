@@ -21,6 +21,11 @@ from layermix.sources.named import QUESTION_TEMPLATE
 from layermix.sources.questions import QuestionSettings, load_questions
 from layermix.sources.tables import require_format
 from layermix.sources.writing import write_table
+lazy from layermix.commands.answering import Answerer
+lazy from layermix.core.devices import best_device
+lazy from layermix.core.processes import Processes
+lazy from layermix.llm.entailment import Entailment
+lazy from layermix.llm.model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -90,12 +95,6 @@ def generate(
     questions = load_questions(data)
 
     # Slow to import, so a bad file is reported first.
-    from layermix.commands.answering import Answerer
-    from layermix.core.devices import best_device
-    from layermix.core.processes import Processes
-    from layermix.llm.entailment import Entailment
-    from layermix.llm.model import LanguageModel
-
     model = LanguageModel(llm, best_device(device), QUESTION_TEMPLATE, cache_dir)
     judge = None
     if label is None or (sampling.n and sampling.entropy):

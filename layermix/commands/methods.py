@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
+lazy from lightning.pytorch import Trainer
 
 from layermix.commands.config_files import BUNDLED, YAML, read_yaml
 from layermix.core.errors import InputError, causes
-
-if TYPE_CHECKING:
-    from layermix.probes import Probe
+lazy from layermix.probes import Probe
+lazy from layermix.probes.classifier import Classifier, estimator_class, is_estimator
+lazy from layermix.probes.configured import instantiate
 
 # What a run controls itself, or what would make it evaluate on only some of the rows.
 RESERVED = {
@@ -42,17 +43,12 @@ def read_probe(name: str) -> dict[str, Any]:
     return read_yaml(BUNDLED / "probe" / f"{name.lower()}.yaml")
 
 
-def bundled_probe(name: str) -> "Probe":
-    from layermix.probes.configured import instantiate
-
+def bundled_probe(name: str) -> Probe:
     return instantiate(read_probe(name))
 
 
-def make_probe(probe: Any, flags: Sequence[str] = ()) -> "Probe":
+def make_probe(probe: Any, flags: Sequence[str] = ()) -> Probe:
     """From a probe, a name, a YAML file, an import path or a mapping, and `--probe.*` flags."""
-    from layermix.probes import Classifier, Probe
-    from layermix.probes.classifier import is_estimator
-
     if isinstance(probe, Probe):
         return probe
     if is_estimator(probe) and not isinstance(probe, type):
@@ -79,8 +75,6 @@ def spelled_out(probe: Any) -> Any:
         return {key: spelled_out(item) if key in nested else item for key, item in probe.items()}
     if not isinstance(probe, str | Path):
         return probe
-    from layermix.probes.classifier import Classifier, estimator_class
-
     if (name := str(probe)).endswith(YAML):
         return spelled_out(read_yaml(name))
     if "." not in name:
@@ -88,10 +82,8 @@ def spelled_out(probe: Any) -> Any:
     return Classifier(name).spec() if estimator_class(name) else {"class_path": name}
 
 
-def title_of(given: Any, probe: "Probe", name: str | None) -> str:
+def title_of(given: Any, probe: Probe, name: str | None) -> str:
     """What tables call a probe: its `name`, else as it was `given`, else by its class."""
-    from layermix.probes import Classifier
-
     kind = type(probe.model if isinstance(probe, Classifier) else probe).__name__
     if not name and isinstance(given, str | Path):
         name = Path(given).stem if str(given).endswith(YAML) else str(given).rpartition(".")[2]
@@ -104,8 +96,6 @@ def trainer_options(
     """The given Trainer arguments, checked: as plain data, and with their classes made."""
     if not (options or flags):
         return {}, {}
-    from lightning.pytorch import Trainer
-
     parser = ArgumentParser(prog="layermix", exit_on_error=False)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, skip=RESERVED)
     parser.set_defaults({"trainer.devices": 1})

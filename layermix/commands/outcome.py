@@ -1,14 +1,15 @@
 """What a command with a run folder returns."""
 
+from __future__ import annotations  # or the dataclass would run the lazy imports
+
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
+lazy from pandas import DataFrame
 
-    from layermix.detection.detector import Detector
-    from layermix.reporting.findings import Findings
+lazy from layermix.detection.detector import Detector
+lazy from layermix.reporting.findings import Findings
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,10 +25,10 @@ class Outcome:
 
     folder: Path
     results: dict[str, Any]
-    sections: "list[Findings]"
+    sections: list[Findings]
     summary: str
-    predictions: "DataFrame | None" = None
-    detector: "Detector | None" = None
+    predictions: DataFrame | None = None
+    detector: Detector | None = None
     failed: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -39,10 +40,10 @@ class Outcome:
         return self.folder / "report.html"
 
     @property
-    def tables(self) -> "dict[str, DataFrame]":
+    def tables(self) -> dict[str, DataFrame]:
         return {table.name: table.frame for findings in self.sections for table in findings.tables}
 
-    def __getitem__(self, name: str) -> "DataFrame":
+    def __getitem__(self, name: str) -> DataFrame:
         return self.tables[name]
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ from functools import partial
 from hashlib import file_digest
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -27,10 +27,10 @@ from layermix.sources.settings import TextColumns
 from layermix.sources.tables import Table, join_columns, require_format
 from layermix.sources.unlabelled import Unlabelled
 from layermix.sources.writing import write_tables
-
-if TYPE_CHECKING:
-    from layermix.detection.detector import Detector
-    from layermix.detection.results import Assessment
+lazy from layermix.detection.detector import Detector
+lazy from layermix.detection.results import Assessment
+lazy from layermix.llm.passes import report_long
+lazy from layermix.reporting.review import Marked, write_review
 
 TEMPLATE_BYTES = 4096
 Piece = tuple[Table, Sequence[Row], dict[str, list[Any]]]
@@ -53,7 +53,7 @@ class Scored:
 def score(
     input: str | Path | Frame,
     *,
-    detector: "Detector | str | Path",
+    detector: Detector | str | Path,
     output: str | Path,
     device: str | None = None,
     data: TextColumns | Options | None = None,
@@ -101,11 +101,9 @@ def score(
 
 
 def open_detector(
-    detector: "Detector | str | Path", device: str | None, llm: ModelSettings, target: Target
-) -> "Detector":
+    detector: Detector | str | Path, device: str | None, llm: ModelSettings, target: Target
+) -> Detector:
     """With `target` if one is given. A detector that was passed keeps its own."""
-    from layermix.detection.detector import Detector
-
     if not isinstance(detector, Detector):
         loaded = Detector.load(detector, device, llm)
     elif device or llm != ModelSettings():
@@ -144,7 +142,7 @@ def _content(path: Path) -> str:
 class _Scoring:
     """One source under one detector. Making it checks every row, before the weights load."""
 
-    def __init__(self, detector: "Detector", source: Unlabelled) -> None:
+    def __init__(self, detector: Detector, source: Unlabelled) -> None:
         self.detector, self.source = detector, source
         self.has_long_rows = source.hidden is None and self._survey()
         self.counts = Counter[str]()
@@ -167,8 +165,6 @@ class _Scoring:
                 yield table, rows, ours
 
     def report(self) -> None:
-        from layermix.llm.passes import report_long
-
         if self.has_long_rows:
             limit = self.detector.origin.max_length
             report_long(self.counts["windowed"], self.counts["truncated"], limit)
@@ -198,7 +194,7 @@ class _Scoring:
     def _assess(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
         return self._columns(self.detector.assess(rows))
 
-    def _columns(self, found: "Assessment") -> dict[str, list[Any]]:
+    def _columns(self, found: Assessment) -> dict[str, list[Any]]:
         ours: dict[str, list[Any]] = {}
         ours["score"] = [None if np.isnan(score) else score for score in found.scores.tolist()]
         if self.detector.calibration:
@@ -210,9 +206,7 @@ class _Scoring:
         return ours
 
 
-def _write_page(path: Path, pieces: Iterator[Piece], detector: "Detector", about: str) -> None:
-    from layermix.reporting.review import Marked, write_review
-
+def _write_page(path: Path, pieces: Iterator[Piece], detector: Detector, about: str) -> None:
     def items() -> Iterator[Marked]:
         numbers = count()
         for _, rows, ours in pieces:

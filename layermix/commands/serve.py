@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from layermix.commands.job import Options, words
 from layermix.commands.score import open_detector
@@ -16,16 +15,15 @@ from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.llm.settings import ModelSettings
 from layermix.serving.settings import KEY_VARIABLE, Limits, bind
-
-if TYPE_CHECKING:
-    from layermix.detection.detector import Detector
+lazy from layermix.detection.detector import Detector
+lazy from layermix.serving.server import Server
 
 log = logging.getLogger(__name__)
 
 
 def serve(
     *,
-    detector: "Detector | str | Path",
+    detector: Detector | str | Path,
     host: str = "127.0.0.1",
     port: int = 8000,
     device: Sequence[str] = (),
@@ -47,8 +45,6 @@ def serve(
         raise InputError("Serving needs more packages. Run `pip install 'layermix[serve]'`.")
 
     with bind(host, port, api_key) as address:
-        from layermix.serving.server import Server
-
         devices: Sequence[str | None] = [*words(device)] or [None]
         # Loading would leave this thread an OpenMP team, and two teams sleep between products.
         with ThreadPoolExecutor(1) as loader:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
 from layermix.commands.outcome import Outcome
@@ -12,9 +12,13 @@ from layermix.core.options import coerce
 from layermix.core.sites import Site, require_sites
 from layermix.sources.settings import as_settings
 from layermix.studies import STUDIES, StudySettings, require
-
-if TYPE_CHECKING:
-    from layermix.probes import Probe
+lazy from layermix.commands.methods import make_probe
+lazy from layermix.commands.run import Prepared, folds_of
+lazy from layermix.fitting.evaluation import Evaluation
+lazy from layermix.probes import Probe
+lazy from layermix.reporting.terminal import as_text
+lazy from layermix.studies.errors import errors
+lazy from layermix.studies.lab import Lab, Setup
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +28,7 @@ def study(
     /,
     data: Data = "facts",
     *,
-    probe: "Probe | str | Options | None" = None,
+    probe: Probe | str | Options | None = None,
     study: StudySettings | Options | None = None,
     **options: Unpack[JobOptions],
 ) -> Outcome | None:
@@ -62,13 +66,6 @@ def study(
                 raise InputError(f"The {name} study does not apply. {reason}") from None
             log.info("Skipping %s. %s", name, reason)
             skipped[name] = str(reason)
-
-    from layermix.commands.methods import make_probe
-    from layermix.commands.run import Prepared, folds_of
-    from layermix.fitting.evaluation import Evaluation
-    from layermix.reporting.terminal import as_text
-    from layermix.studies.errors import errors
-    from layermix.studies.lab import Lab, Setup
 
     own_probe = None if probe is None else make_probe(probe)
     folds, *_ = (folds_of(own, job) for own in datasets)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
 from layermix.commands.methods import make_probe, title_of
@@ -10,15 +10,15 @@ from layermix.commands.outcome import Outcome
 from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.sources.settings import as_settings
-
-if TYPE_CHECKING:
-    from layermix.probes import Probe
+lazy from layermix.commands.detectors import make_detector
+lazy from layermix.commands.seeds import over_seeds
+lazy from layermix.probes import Probe
 
 
 def train(
     data: Data = "facts",
     *,
-    probe: "Probe | str | Options" = "layermix",
+    probe: Probe | str | Options = "layermix",
     name: str | None = None,
     threshold: Target | Options | None = None,
     slices: Sequence[str] = (),
@@ -42,9 +42,6 @@ def train(
     job, settings, target = Job.of(options), as_settings(data), coerce(Target, threshold)
     seeds = job.checked(seeds)
     datasets = job.datasets(settings)
-
-    from layermix.commands.detectors import make_detector
-    from layermix.commands.seeds import over_seeds
 
     template = make_probe(probe)
     title = title_of(probe, template, name)

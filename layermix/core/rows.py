@@ -38,7 +38,7 @@ class Row:
     response: str = ""
     context: str = ""
     spans: tuple[Span, ...] | None = None
-    part_of: tuple["Row", Span] | None = None
+    part_of: tuple[Row, Span] | None = None
 
     @property
     def question(self) -> str:

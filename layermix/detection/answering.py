@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +13,11 @@ from layermix.core.rows import Row
 from layermix.detection.results import Answer, Update
 from layermix.llm.generation import Generated, Generator, plan_prompts
 from layermix.llm.settings import GenerationSettings
-
-if TYPE_CHECKING:
-    from layermix.detection.detector import Detector
+lazy from layermix.detection.detector import Detector
 
 
 def answer(
-    detector: "Detector", rows: Sequence[Row], options: Mapping[str, Any], seed: int | None
+    detector: Detector, rows: Sequence[Row], options: Mapping[str, Any], seed: int | None
 ) -> list[Answer]:
     """A probe of pooled outputs reads the states of that same generation."""
     settings, ids = _prepare(detector, rows, options)
@@ -40,7 +38,7 @@ def answer(
 
 
 def stream(
-    detector: "Detector", rows: Sequence[Row], options: Mapping[str, Any], seed: int | None
+    detector: Detector, rows: Sequence[Row], options: Mapping[str, Any], seed: int | None
 ) -> Iterator[Update]:
     if len(rows) != 1:
         raise InputError(f"A stream answers one prompt, not {len(rows)}.")
@@ -57,7 +55,7 @@ def stream(
 
 
 def _prepare(
-    detector: "Detector", rows: Sequence[Row], options: Mapping[str, Any]
+    detector: Detector, rows: Sequence[Row], options: Mapping[str, Any]
 ) -> tuple[GenerationSettings, list[np.ndarray]]:
     """Raise what can be known before the model loads, and give each prompt's ids."""
     settings = coerce(GenerationSettings, options)

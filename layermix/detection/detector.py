@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,10 +33,8 @@ from layermix.llm.model import LanguageModel
 from layermix.llm.passes import report_long, tokenise, units_of
 from layermix.llm.settings import ModelSettings
 from layermix.sources.arguments import prompts_from, rows_from
-
-if TYPE_CHECKING:
-    from layermix.datamodules import ActivationDataModule
-    from layermix.probes import Probe
+lazy from layermix.datamodules import ActivationDataModule
+lazy from layermix.probes import Probe
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,7 @@ class Detector:
 
     def __init__(
         self,
-        probe: "Probe | stored.Contents",
+        probe: Probe | stored.Contents,
         device: str | None = None,
         llm: ModelSettings | None = None,
         model: Any = None,
@@ -170,9 +168,7 @@ class Detector:
         """(row,) above the threshold, or with no score because the response is empty."""
         return ~(scores <= self.threshold)
 
-    def calibrate(
-        self, data: "ActivationDataModule", calibration: Calibration | None = None
-    ) -> Self:
+    def calibrate(self, data: ActivationDataModule, calibration: Calibration | None = None) -> Self:
         """Learn what is familiar from `data`'s training rows, and calibrate on the rest of them."""
         held, cpu = data.holding(self.sites), torch.device("cpu")
         require_origin(held.origin, held.width, self._stored.origin, self.description["width"])

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
+lazy import huggingface_hub
 
 from layermix.core.errors import InputError, check_version
 from layermix.core.files import atomically
@@ -25,6 +26,7 @@ from layermix.detection.linear import LinearScorer, plain_weights
 from layermix.detection.marking import Marker
 from layermix.detection.target import Target
 from layermix.sources.hub import HUB_ID
+lazy from layermix.probes.base import rebuild
 
 DESCRIPTION = "detector.json"
 WEIGHTS = "weights.safetensors"
@@ -73,8 +75,6 @@ class Contents:
         """The module that judges batches. Only one that is not linear needs its probe's class."""
         if self.description.get("linear"):
             return LinearScorer([Site(*site) for site in self.description["sites"]], self.weights)
-        from layermix.probes.base import rebuild
-
         if self.template:
             (probe := self.template()).restore(self.description)
         else:
@@ -194,8 +194,6 @@ def read(source: str | Path, trusted: bool) -> Contents:
 
 
 def _download(name: str) -> Path:
-    import huggingface_hub
-
     files = [prefix + file for prefix in ("", "detector/") for file in (DESCRIPTION, WEIGHTS)]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))

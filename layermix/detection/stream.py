@@ -3,7 +3,6 @@
 import sys
 import threading
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,9 +17,7 @@ from layermix.detection.reading import as_batch, read_batches
 from layermix.detection.results import Assessment, Verdict
 from layermix.llm.attention import Prefixes
 from layermix.llm.tokens import Tokens, shared_length
-
-if TYPE_CHECKING:
-    from layermix.detection.detector import Detector
+lazy from layermix.detection.detector import Detector
 
 
 class Stream:
@@ -32,7 +29,7 @@ class Stream:
         prefixes: Where the model's keys and values are kept. By default the stream has its own.
     """
 
-    def __init__(self, detector: "Detector", row: Row, prefixes: Prefixes | None = None) -> None:
+    def __init__(self, detector: Detector, row: Row, prefixes: Prefixes | None = None) -> None:
         self.detector, self.row, self.text = detector, row, ""
         self._prefixes, self._lock = prefixes or Prefixes(np.inf), threading.Lock()
         self._spans: list[Suspect] = []

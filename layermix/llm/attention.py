@@ -28,7 +28,7 @@ Keys = list[tuple[Tensor, Tensor]]
 Observer = Callable[[int, int, Tensor], None]
 """Is shown a layer, a position, and (head, query, key) weights of the queries from there on."""
 
-_current: ContextVar["RowAttention"] = ContextVar(NAME)
+_current: ContextVar[RowAttention] = ContextVar(NAME)
 
 
 class Prefixes:

@@ -72,7 +72,7 @@ class _Columns(transformers.DynamicLayer):
         self.hold(self._store[:, :count], self.get_seq_length())
 
     def join(
-        self, joining: "_Columns", sources: Sequence[int], lengths: Sequence[int], columns: int
+        self, joining: _Columns, sources: Sequence[int], lengths: Sequence[int], columns: int
     ) -> None:
         """Add the rows `sources`, which are padded on the right, so that all end at `columns`."""
         new, count = joining.held, self._store.shape[1]

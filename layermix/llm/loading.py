@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+lazy from transformers.quantizers import AutoHfQuantizer  # slow to import
 
 from layermix.core.errors import InputError
 from layermix.llm.architecture import find_decoder
@@ -47,8 +48,6 @@ class Loader:
 
     def dtype(self, asked: str) -> torch.dtype:
         """The type that the model will run in. Raises if its quantisation cannot run here."""
-        from transformers.quantizers import AutoHfQuantizer  # slow to import
-
         dtype, configs = getattr(torch, asked), (self.config, self.config.get_text_config())
         stated = next(
             filter(None, (getattr(c, "quantization_config", None) for c in configs)), None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +14,7 @@ from layermix.llm.meanings import inconsistency, semantic_entropy
 from layermix.llm.settings import ENTAILMENT_MODEL
 from layermix.llm.token_scores import EigenScore, eigenscore
 from layermix.sources.cells import unpack
-
-if TYPE_CHECKING:
-    from layermix.llm.training_free import Desk
+lazy from layermix.llm.training_free import Desk
 
 HOW = "Draw them with `layermix generate --sampling.n 10`."
 
@@ -28,7 +25,7 @@ class _OfSamples:
 
     column: str = "samples"
 
-    def samples(self, desk: "Desk") -> list[list[str]]:
+    def samples(self, desk: Desk) -> list[list[str]]:
         """Raises before any model is fetched if there are none."""
         if self.column not in desk.extras:
             raise NotApplicable(f"It needs a column {self.column!r} of sampled answers. {HOW}")
@@ -54,7 +51,7 @@ class SemanticEntropy(_OfSamples):
     model: str = ENTAILMENT_MODEL
     with_question: bool = True
 
-    def scores(self, desk: "Desk") -> np.ndarray:
+    def scores(self, desk: Desk) -> np.ndarray:
         samples = self.samples(desk)
         questions = [row.question if self.with_question else "" for row in desk.rows]
         return semantic_entropy(questions, samples, _judge(self.model, desk))
@@ -67,7 +64,7 @@ class SelfCheck(_OfSamples):
     name = "selfcheck"
     model: str = ENTAILMENT_MODEL
 
-    def scores(self, desk: "Desk") -> np.ndarray:
+    def scores(self, desk: Desk) -> np.ndarray:
         samples = self.samples(desk)
         return inconsistency([row.answer for row in desk.rows], samples, _judge(self.model, desk))
 
@@ -79,7 +76,7 @@ class SampledEigenScore(_OfSamples):
     name = "inside_sampled"
     layer: int | None = None
 
-    def scores(self, desk: "Desk") -> np.ndarray:
+    def scores(self, desk: Desk) -> np.ndarray:
         samples = self.samples(desk)
         rows = [
             Row(row.prompt, text, row.context)
@@ -98,6 +95,6 @@ def readable(samples: Sequence[str]) -> list[str]:
     return [clean(text) or "." for text in samples]
 
 
-def _judge(name: str, desk: "Desk") -> Entailment:
+def _judge(name: str, desk: Desk) -> Entailment:
     desk.model.unload()  # the device may not hold both
     return Entailment(name, desk.root, desk.processes)

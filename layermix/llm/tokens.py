@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
     """The range of `ids` that holds the context or, where there is none, the prompt's own text."""
     offsets: np.ndarray = np.zeros((0, 2), np.int32)
     """(response token, 2) each one's range of characters in `Row.response`."""
-    windows: tuple["Tokens", ...] = ()
+    windows: tuple[Tokens, ...] = ()
     """The same row with the other parts of a context that does not fit at once."""
     cut: bool = False
     """Whether some of the row's text is in no window."""
@@ -130,7 +130,7 @@ class TextEncoder:
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         return xxhash.xxh3_64_hexdigest(repr((sample.tokens.ids.tolist(), vocabulary)).encode())
 
-    def bare(self) -> "TextEncoder":
+    def bare(self) -> TextEncoder:
         """The same without the template, for prompts of our own."""
         bare = copy(self)
         bare.template = "{prompt}"

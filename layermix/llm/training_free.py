@@ -48,7 +48,7 @@ class TrainingFree(Protocol):
     @property
     def name(self) -> str: ...
 
-    def scores(self, desk: "Desk") -> np.ndarray:
+    def scores(self, desk: Desk) -> np.ndarray:
         """(row,) rising with doubt."""
 
 

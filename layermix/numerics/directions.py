@@ -1,7 +1,9 @@
 """Directions in standardised (row, width) `x` that may separate (row,) `labels`."""
 
+import numpy as np
 import torch
 from torch import Tensor
+lazy from sklearn.linear_model import LogisticRegression
 
 from layermix.numerics.algebra import (
     conjugate_gradients,
@@ -80,9 +82,6 @@ def rank_neurons(x: Tensor, labels: Tensor, C: float) -> Tensor:
 
     Those with no weight follow in the order in which a weaker penalty would admit them.
     """
-    import numpy as np
-    from sklearn.linear_model import LogisticRegression
-
     features, targets = x.cpu().numpy(), labels.cpu().numpy()
     model = LogisticRegression(alpha=1 / C, l1_ratio=1)
     residuals = model.fit(features, targets).predict_proba(features)[:, 1] - targets

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import WandbLogger
 from pandas import DataFrame
+lazy import wandb
 
 from layermix.core.errors import InputError
 from layermix.core.files import atomically
@@ -45,8 +46,6 @@ def wandb_run(
     if mode == "disabled":
         yield None
         return
-    import wandb
-
     # The console may show users' text. The metadata holds the command line and local paths.
     discreet = wandb.Settings(
         console="off",
@@ -142,8 +141,6 @@ def _log_table(
     logger: WandbLogger, key: str, frame: DataFrame, chart: str = "", *axes: str, title: str = ""
 ) -> None:
     """As a table, or as the `chart` of `wandb.plot` over the columns `axes`."""
-    import wandb
-
     run = logger.experiment
     cells = frame.astype(object).where(frame.notna(), None)
     for name in cells.columns.difference(PRIVATE):
@@ -157,8 +154,6 @@ def _log_table(
 
 def _log_artifact(run: Any, detector: Path) -> None:
     """Its paths are uploaded, so they are relative: offline, to the run folder, which may move."""
-    import wandb
-
     artifact = wandb.Artifact("detector", type="model")
     local = shutil.ignore_patterns(LOCATION)
     copy = shutil.copytree(detector, Path(run.dir, "detector"), ignore=local, dirs_exist_ok=True)

@@ -1,15 +1,17 @@
 """What an analysis found, as data. Nothing here draws or writes."""
 
+from __future__ import annotations  # or the dataclass would run the lazy imports
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pandas import DataFrame, isna
 
-if TYPE_CHECKING:
-    from layermix.reporting.review import Marked
+lazy from layermix.reporting.review import Marked
+lazy from layermix.reporting.terminal import as_text
 
 PRIVATE = ["prompt", "context", "response", "spans", "true_spans"]
 """Columns that hold users' text."""
@@ -51,7 +53,7 @@ class Plot:
     log_y: bool = False
     diagonal: str | None = None
     shade: str | None = None
-    beside: "Plot | None" = None
+    beside: Plot | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Exhibit:
     frame: DataFrame
     plot: Plot | None = None
     shown: bool = True
-    answers: Sequence["Marked"] = ()
+    answers: Sequence[Marked] = ()
 
     def _repr_html_(self) -> str:
         table = readable(self.frame).to_html(index=False, max_rows=NOTEBOOK_ROWS)
@@ -88,8 +90,6 @@ class Findings:
         return {table.name: table.frame for table in self.tables}[name]
 
     def __str__(self) -> str:
-        from layermix.reporting.terminal import as_text
-
         tables = (as_text(table.frame) for table in self.tables if table.shown)
         return "\n\n".join([*tables, self.headline])
 

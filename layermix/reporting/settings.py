@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+lazy import wandb
+
 from layermix.core.errors import InputError
 
 
@@ -40,11 +42,8 @@ class WandbSettings:
         """W&B would prompt, or fail, only when the run first logs."""
         if self.chosen_mode not in ("online", "offline", "disabled"):
             raise InputError("WANDB_MODE must be online, offline or disabled.")
-        if self.chosen_mode == "online":
-            import wandb
-
-            if not wandb.login(prompt=False, verify=False):
-                raise InputError(
-                    "W&B is set to online, but you are not logged in. Run `wandb login`, set "
-                    "WANDB_API_KEY, or pass --wandb.mode offline."
-                )
+        if self.chosen_mode == "online" and not wandb.login(prompt=False, verify=False):
+            raise InputError(
+                "W&B is set to online, but you are not logged in. Run `wandb login`, set "
+                "WANDB_API_KEY, or pass --wandb.mode offline."
+            )

@@ -7,6 +7,8 @@ from zipfile import BadZipFile
 import numpy as np
 import xxhash
 from safetensors import SafetensorError
+lazy import torch
+lazy from safetensors.torch import load_file  # numpy has no bfloat16
 
 from layermix.core.errors import InputError
 from layermix.sources.tables import Table
@@ -34,8 +36,6 @@ def stacked(parts: list[Any]) -> Any:
     """The rows of several arrays or tensors as one."""
     if all(isinstance(part, np.ndarray) for part in parts):
         return np.concatenate(parts)
-    import torch
-
     return torch.cat(list(map(torch.as_tensor, parts)))
 
 
@@ -44,12 +44,7 @@ def read_arrays(source: str | Path) -> tuple[Any, Table]:
     path = Path(source).expanduser()
     arrays: dict[str, Any]
     try:
-        if path.suffix.lower() == ".npz":
-            arrays = dict(np.load(path))
-        else:
-            from safetensors.torch import load_file  # numpy has no bfloat16
-
-            arrays = load_file(path)
+        arrays = dict(np.load(path)) if path.suffix.lower() == ".npz" else load_file(path)
     except (OSError, ValueError, TypeError, EOFError, BadZipFile, SafetensorError) as error:
         raise InputError(
             f"Cannot read {path} ({error}). Save plain arrays with numpy.savez or safetensors."

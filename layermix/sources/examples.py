@@ -72,7 +72,7 @@ class Examples:
             ]
         return np.array([xxhash.xxh3_64_intdigest(key) for key in keys], dtype=np.uint64)
 
-    def take(self, row_indices: Sequence[int] | np.ndarray) -> "Examples":
+    def take(self, row_indices: Sequence[int] | np.ndarray) -> Examples:
         """These rows, given by index or as a mask."""
         rows = np.arange(len(self))[row_indices if len(row_indices) else slice(0)]
 
@@ -90,7 +90,7 @@ class Examples:
             splits=None if self.splits is None else self.splits[rows],
         )
 
-    def first_groups(self, count: int) -> "Examples":
+    def first_groups(self, count: int) -> Examples:
         return self.take(number(self.groups) < count)
 
 

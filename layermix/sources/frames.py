@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+lazy from datasets import ClassLabel
+
 from layermix.core.errors import InputError
 from layermix.sources.cells import plain
 from layermix.sources.tables import Located, require_distinct
@@ -47,8 +49,6 @@ def choose_split(name: str, splits: list[str], split: str | None) -> str:
 
 def dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
     """Of a Dataset or a stream. Images and audio are not decoded."""
-    from datasets import ClassLabel
-
     # A class's name can say what its number cannot.
     classes = {
         column: dict(enumerate(feature.names))

@@ -8,6 +8,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+lazy from scipy.sparse import coo_array
+lazy from scipy.sparse.csgraph import connected_components
+lazy from scipy.spatial import KDTree
+lazy from scipy.spatial.distance import pdist
 
 from layermix.core.rows import Row, number
 from layermix.sources.arrays import row_digests, row_floats
@@ -69,9 +73,6 @@ def merge_named(groups: list[str], identities: Link) -> list[str]:
 
 
 def _components(edges: Sequence[tuple[int, int]], rows: int) -> np.ndarray:
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     ends = np.array(edges, dtype=np.int64).reshape(-1, 2).T
     graph = coo_array((np.ones(len(edges)), tuple(ends)), shape=(rows, rows))
     return number(connected_components(graph, directed=False)[1].tolist())
@@ -83,9 +84,6 @@ def near_duplicates(*parts: Any) -> np.ndarray:
     Rows are projected to a few random directions, which keeps distances roughly, and a k-d tree
     finds the close ones there without comparing all pairs.
     """
-    from scipy.spatial import KDTree
-    from scipy.spatial.distance import pdist
-
     exact = number([digest for part in parts for digest in row_digests(part)])
     distinct = np.unique(exact, return_index=True)[1]
     # With very few features, unrelated rows lie close by chance.

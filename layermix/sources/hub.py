@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import datasets
+lazy import huggingface_hub
+
 from layermix.core.errors import InputError
 from layermix.sources.frames import choose_split, dataset_records
 from layermix.sources.reading import file_records
@@ -36,8 +39,6 @@ def hub_records(name: str, subset: str | None, split: str | None, whole: bool) -
 
 
 def _records(name: str, subset: str | None, split: str | None, whole: bool) -> Iterable[Any]:
-    import datasets
-
     splits = datasets.load_dataset(name, subset, streaming=True)
     split = choose_split(name, list(splits), split)
     # The library's cache holds all of a dataset or none, so it serves only when all is wanted.
@@ -47,8 +48,6 @@ def _records(name: str, subset: str | None, split: str | None, whole: bool) -> I
 
 
 def _faithdial_file(split: str) -> Path:
-    import huggingface_hub
-
     if split not in FAITHDIAL_FILES:
         raise InputError(f"--data.split must be one of {', '.join(FAITHDIAL_FILES)} for FaithDial.")
     file = f"data/{FAITHDIAL_FILES[split]}.json"

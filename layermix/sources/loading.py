@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
+lazy import datasets
+
 from layermix.core.errors import InputError
 from layermix.sources.columns import OTHER_NAMES, USUAL_NAMES, missing_column
 from layermix.sources.frames import frame_records
@@ -69,8 +71,6 @@ def source_records(settings: DataSettings, notify: Notify = log.warning) -> Iter
 
 
 def _saved_dataset(folder: Path) -> object:
-    import datasets
-
     try:
         return datasets.load_from_disk(str(folder))
     except (OSError, ValueError, LookupError) as error:

@@ -14,6 +14,10 @@ from typing import IO, NamedTuple
 from zipfile import BadZipFile
 
 import charset_normalizer
+lazy import openpyxl
+lazy import pyarrow
+lazy import pyarrow.parquet
+lazy from openpyxl.utils.escape import unescape
 
 from layermix.core.errors import InputError
 from layermix.sources.cells import unguard
@@ -110,9 +114,6 @@ def _too_long(name: str, line: int) -> InputError:
 
 
 def _parquet(path: Path) -> Iterator[Located]:
-    import pyarrow
-    import pyarrow.parquet
-
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             records = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(256))
@@ -200,9 +201,6 @@ def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
 def _workbook(
     path: Path, expected: set[str], sheet: str | None, notify: Notify
 ) -> Iterator[Located]:
-    import openpyxl
-    from openpyxl.utils.escape import unescape
-
     def cells(title: str) -> Iterator[list[str]]:
         book[title].reset_dimensions()  # some writers state a size that leaves rows out
         return (["" if c is None else unescape(str(c)) for c in row] for row in book[title].values)

@@ -130,7 +130,7 @@ class DataSettings(TextColumns):
             )
 
     @property
-    def parts(self) -> dict[str, "DataSettings"]:
+    def parts(self) -> dict[str, DataSettings]:
         """The settings of each split, if they come from separate sources."""
         if self.test_source is None:
             return {}
@@ -139,7 +139,7 @@ class DataSettings(TextColumns):
         given = {part: source for part, source in others.items() if source is not None}
         return {"train": own} | {part: own._beside(source) for part, source in given.items()}
 
-    def _beside(self, source: Any) -> "DataSettings":
+    def _beside(self, source: Any) -> DataSettings:
         """A bare word that names no source is another split of this one, if this can have any."""
         other = replace(self, source=source, split=None, subset=None)
         is_word = other.path and not other.path.exists() and re.fullmatch(r"[\w-]+", other.source)

@@ -31,7 +31,7 @@ class Table:
     """How many records of the source come before this piece of it."""
 
     @classmethod
-    def from_located(cls, name: str, records: Iterable[Located]) -> "Table":
+    def from_located(cls, name: str, records: Iterable[Located]) -> Table:
         read = list(records)
         numbered = ((located.place, located.record) for located in read)
         return cls.from_records(name, numbered, read[0].unit if read else "row")
@@ -39,7 +39,7 @@ class Table:
     @classmethod
     def from_records(
         cls, name: str, records: Iterable[tuple[int, Any]], unit: str = "row"
-    ) -> "Table":
+    ) -> Table:
         """Build from (place, dict) pairs. A key that a record lacks is None there."""
         numbered = list(records)
         if not numbered:
@@ -58,7 +58,7 @@ class Table:
         """Name a row as its author would look for it."""
         return f"{self.name}, {self.unit} {self.places[row]}"
 
-    def take(self, rows: Iterable[int]) -> "Table":
+    def take(self, rows: Iterable[int]) -> Table:
         kept = list(map(int, rows))
         columns = {name: [cells[row] for row in kept] for name, cells in self.columns.items()}
         return replace(self, columns=columns, places=[self.places[row] for row in kept])

@@ -7,6 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+lazy import openpyxl
+lazy import pyarrow
+lazy import pyarrow.parquet
+lazy from openpyxl.cell.cell import WriteOnlyCell
+
 from layermix.core.errors import InputError
 from layermix.core.files import atomically
 from layermix.sources.cells import as_json, guard
@@ -64,9 +69,6 @@ def _header_and_rows(pieces: Iterable[Columns]) -> Iterator[Sequence[Any]]:
 
 
 def _write_parquet(path: Path, pieces: Callable[[], Iterable[Columns]]) -> None:
-    import pyarrow
-    import pyarrow.parquet
-
     types: dict[str, Any] = {}
     as_text = set()  # columns that JSON allows and Parquet does not
     long_integers = set()
@@ -94,9 +96,6 @@ def _write_parquet(path: Path, pieces: Callable[[], Iterable[Columns]]) -> None:
 
 
 def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    import openpyxl
-    from openpyxl.cell.cell import WriteOnlyCell
-
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
 

@@ -4,15 +4,13 @@ import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 from layermix.core.errors import NotApplicable
 from layermix.sources.examples import Examples
 from layermix.studies.settings import StudySettings
-
-if TYPE_CHECKING:
-    from layermix.reporting.findings import Findings
-    from layermix.studies.lab import Lab
+lazy from layermix.llm.model import require_reachable
+lazy from layermix.reporting.findings import Findings
+lazy from layermix.studies.lab import Lab
 
 __all__ = ["STUDIES", "Lab", "StudySettings", "require"]
 
@@ -31,17 +29,11 @@ _MODULES = {
 }
 
 
-def _run(name: str, lab: "Lab") -> "Findings":
+def _run(name: str, lab: Lab) -> Findings:
     return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")(lab)
 
 
-STUDIES: dict[str, Callable[["Lab"], "Findings"]] = {name: partial(_run, name) for name in _MODULES}
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Lab":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{__name__}.lab:Lab")
+STUDIES: dict[str, Callable[[Lab], Findings]] = {name: partial(_run, name) for name in _MODULES}
 
 
 def require(
@@ -57,8 +49,6 @@ def require(
     if name == "scaling":
         if not settings.models or not all(dataset.rows for dataset in examples):
             raise NotApplicable("It needs text, and models named with --study.models.")
-        from layermix.llm.model import require_reachable
-
         for model in settings.models:
             require_reachable(model)
 
