@@ -170,7 +170,7 @@ class ActivationDataModule(LightningDataModule):
         if sites[0].pooling == "tokens":
             return rows
         chunks = self.holding(sites).chunks(sites, rows)
-        is_wild = wild_rows(chunks, self.columns["labels"][rows]).numpy()
+        is_wild = wild_rows(chunks, torch.from_numpy(self.labels[rows])).numpy()
         if new := sorted(set(rows[is_wild].tolist()) - self._reported):
             self._reported.update(new)
             log.warning(

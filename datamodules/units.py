@@ -41,11 +41,8 @@ class Units:
             within = (own[:, :1] < spans[:, 1]) & (own[:, 1:] > spans[:, 0])
             labels.append(np.full(len(own), np.nan) if row.spans is None else within.any(axis=1))
         offsets = np.cumsum([0, *map(len, ranges)])
-        return cls(
-            offsets,
-            *map(np.concatenate, (ranges, numbers, labels)),
-            np.concatenate(list(map(overlap, rows, ranges, strict=True))),
-        )
+        overlaps = list(map(overlap, rows, ranges, strict=True))
+        return cls(offsets, *map(np.concatenate, (ranges, numbers, labels, overlaps)))
 
     def tokens(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' tokens."""

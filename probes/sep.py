@@ -54,7 +54,7 @@ class SEP(FeatureProbe):
             scores = scorer(sites, PAPER_C)
         else:
             targets, rows = np.zeros_like(data.labels), data.train_rows
-            targets[rows] = binarise(data.columns[self.entropy][rows]).numpy()
+            targets[rows] = binarise(data.columns[self.entropy][rows.tolist()]).numpy()
             try:
                 folds = data.cv.inner(targets, data.groups, rows, data.seed)
             except InputError as error:  # its words are about labels

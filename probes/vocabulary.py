@@ -98,7 +98,8 @@ class LogitFlow(_Lens):
 
     def choose_lens(self, unembedding: Tensor, states: States) -> Tensor:
         last = states.at(states.sites[-1:]).chunks()
-        typical = sum(F.rms_norm(x[:, 0].float(), [self.width]).sum(dim=0).cpu() for x in last)
+        sums = (F.rms_norm(x[:, 0].float(), [self.width]).sum(dim=0).cpu() for x in last)
+        typical = sum(sums, torch.zeros(self.width))
         return unembedding[(unembedding @ typical).argsort(descending=True)[: self.k]].T
 
     def features(self, hidden: Tensor) -> Tensor:

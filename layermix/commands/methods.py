@@ -15,7 +15,7 @@ lazy from layermix.probes.classifier import Classifier, estimator_class, is_esti
 lazy from layermix.probes.configured import instantiate
 
 # What a run controls itself, or what would make it evaluate on only some of the rows.
-RESERVED = {
+RESERVED: set[str | int] = {
     "barebones",
     "default_root_dir",
     "enable_checkpointing",

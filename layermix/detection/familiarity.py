@@ -36,7 +36,7 @@ class Familiarity(nn.Module):
         """The axes come from half of the groups, and the limit from the other half."""
         parts = [(_summary(batch), batch["groups"]) for batch in batches]
         states, groups = map(torch.cat, zip(*parts, strict=True))
-        odd = np.unique(groups, return_inverse=True)[1] % 2 == 1
+        odd = groups.unique(return_inverse=True)[1] % 2 == 1
         if odd.any():
             self.scaler.fit(states.split(256))
             axes = principal_axes(self.scaler(states[~odd]), AXES)[1][:, : self.axes.shape[1]]

@@ -30,7 +30,7 @@ def cluster(
     """
     wordings = [number([_wording(text) for text in own]) for own in samples]
     texts = [
-        [f"{question} {own[at]}".strip() for at in np.unique(numbers, return_index=True)[1]]
+        [f"{question} {own[int(at)]}".strip() for at in np.unique(numbers, return_index=True)[1]]
         for question, own, numbers in zip(questions, samples, wordings, strict=True)
     ]
     meanings = [np.arange(len(own)) for own in texts]  # each wording's founder

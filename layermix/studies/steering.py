@@ -58,10 +58,9 @@ def steering(lab: Lab) -> Findings:
         lengths.append(float(directions[0].norm()))
     model.unload()
 
-    unedited, *edited = np.mean(wins, axis=0)
-    sweep = np.insert(
-        np.reshape(edited, (-1, len(alphas))), np.searchsorted(alphas, 0), unedited, axis=1
-    )
+    means = np.array(wins).mean(axis=0)
+    unedited, edited = means[0], means[1:].reshape(-1, len(alphas))
+    sweep = np.insert(edited, np.searchsorted(alphas, 0), unedited, axis=1)
     alphas = sorted([*alphas, 0.0])
     series = {
         "Mean shift": sweep[:1],
