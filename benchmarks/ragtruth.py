@@ -76,7 +76,7 @@ def as_frame(rows: list[Row], groups: list[str]) -> pd.DataFrame:
 
 def with_sources(examples: Examples, source: str, model: str, size: int) -> None:
     """Each fold trains on `size` of the other folds' sources. Larger sizes take more folds."""
-    data = load_data(source, model)
+    data = load_data(source, model, probe="layermix_spans")
     total = data.groups.max() + 1
     folds = data.cv.assign(data.labels, data.groups, max(5, math.ceil(total / (total - size))), 0)
     order = np.random.default_rng(0).permutation(total)[data.groups]

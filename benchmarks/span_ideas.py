@@ -53,6 +53,7 @@ if __name__ == "__main__":
     print(HEADER)
     for name in given.only.split():
         parents = [*range(len(rows)), *wrong][: len(variants[name])]
-        data = load_data(as_frame(variants[name], examples.take(parents).groups), given.model)
+        frame = as_frame(variants[name], examples.take(parents).groups)
+        data = load_data(frame, given.model, probe="layermix_spans")
         trains = [folds[parents] != fold for fold in range(5)]
         print(f"{name} | {held_out(examples, data, folds, trains)}", flush=True)

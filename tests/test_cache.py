@@ -25,6 +25,7 @@ from layermix.llm.loading import Loader
 from layermix.llm.packing import rows_of
 from layermix.llm.weights import ModelFiles
 from layermix.numerics.kernels import allocate
+from layermix.probes import LayerMixSpans
 from tests import tiny
 
 
@@ -56,6 +57,13 @@ def computed(monkeypatch):
 
     monkeypatch.setattr(Extractor, "run", spy)
     return seen
+
+
+def test_load_data_extracts_a_probes_own_sites_in_the_same_pass(llama, computed):
+    Path("rows.json").write_text(json.dumps(rows()))
+    data = load_data("rows.json", {"name": str(llama)}, probe="layermix_spans")
+    assert len(data.holding(LayerMixSpans().extra_sites(data.supply))) == 8
+    assert sorted(computed) == list(range(8))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

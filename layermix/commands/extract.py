@@ -85,13 +85,19 @@ def load_data(
     data: Data | None = None,
     llm: LLMSettings | Options | str | None = None,
     *,
+    probe: Probe | str | Options | None = None,
     cv: CrossValidation | Options | None = None,
     seed: int = 0,
     cache_dir: str | Path | None = None,
     device: str | None = None,
 ) -> ActivationDataModule:
-    """A data module over a source's activations, extracting those that are not yet cached."""
+    """A data module over a source's activations, extracting those that are not yet cached.
+
+    What `probe` alone reads, such as each token's states, is extracted in the same pass.
+    """
     examples = labelled(as_settings("facts" if data is None else data))
     model, folds = coerce(LLMSettings, llm), coerce(CrossValidation, cv)
 
-    return Preparation(examples, model, cache_dir, Processes(best_device(device))).data(folds, seed)
+    prepared = Preparation(examples, model, cache_dir, Processes(best_device(device)))
+    extra_sites = [] if probe is None else make_probe(probe).extra_sites(prepared.supply())
+    return prepared.data(folds, seed, extra_sites=extra_sites)
