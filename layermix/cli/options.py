@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import textwrap
-from annotationlib import Format, ForwardRef, get_annotations
 from collections.abc import Callable, Iterator, Sequence
 from types import UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
@@ -39,12 +38,13 @@ CONFIG_OPTIONS = (
 
 def options_of(function: Any, prefix: str = "") -> Iterator[Option]:
     """Of a function or a settings class. `**options` stands for the fields of `Job`."""
+    # These need torch, so their lazy imports must not run.
+    stand_ins = dict.fromkeys(["Probe", "Detector", "Outcome"], object)
+    hints = get_type_hints(function, localns=stand_ins)
     helps, is_class = _helps(function), isinstance(function, type)
-    signature = inspect.signature(function, annotation_format=Format.STRING)
-    hints = get_type_hints(function) if is_class else _hints_without_torch(function)
     fields = dataclasses.fields(function) if is_class else ()
     made = {one.name: one.default_factory() for one in fields if callable(one.default_factory)}
-    for name, parameter in signature.parameters.items():
+    for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             yield from options_of(Job)
         elif settings := next(filter(dataclasses.is_dataclass, _choices(hints[name])), None):
@@ -54,14 +54,6 @@ def options_of(function: Any, prefix: str = "") -> Iterator[Option]:
             default = made.get(name, parameter.default)
             is_word = parameter.kind is parameter.POSITIONAL_ONLY
             yield Option(prefix + name, kind, default, helps.get(name, ""), is_word)
-
-
-def _hints_without_torch(function: Callable[..., Any]) -> dict[str, Any]:
-    stand_ins = {"Probe": object, "Detector": object}
-    return {
-        name: ForwardRef(text, owner=function).evaluate(locals=stand_ins)
-        for name, text in get_annotations(function, format=Format.STRING).items()
-    }
 
 
 def _helps(function: Any) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """One typed function a command, which both the command line and `layermix.NAME` call.
 
 A command checks what it was given before it imports torch, so its heavy imports are lazy.
+Its annotations are kept as text, since reading its signature would otherwise run those imports.
 """
 
 COMMANDS = {

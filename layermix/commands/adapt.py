@@ -1,17 +1,19 @@
 """A detector for a new domain, from an old one's recipe."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, from_anywhere, words
-from layermix.commands.outcome import Outcome
 from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.llm.settings import LLMSettings, ModelSettings
 from layermix.sources.settings import as_settings
 lazy from layermix.commands.detectors import make_detector
+lazy from layermix.commands.outcome import Outcome
 lazy from layermix.detection.detector import Detector
 lazy from layermix.probes.configured import instantiate
 

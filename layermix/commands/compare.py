@@ -1,16 +1,18 @@
 """Many methods on the same folds."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
-from layermix.commands.outcome import Outcome
 from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.sources.settings import as_settings
 lazy from layermix.commands.comparison import choose_methods, run_comparison
 lazy from layermix.commands.methods import make_probe, title_of
+lazy from layermix.commands.outcome import Outcome
 lazy from layermix.commands.seeds import over_seeds
 lazy from layermix.probes import Probe
 

@@ -1,5 +1,7 @@
 """A saved detector on labelled rows."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +17,6 @@ from layermix.commands.job import (
     require_splits,
     words,
 )
-from layermix.commands.outcome import Outcome
 from layermix.core.errors import InputError
 from layermix.core.options import check_seed, coerce
 from layermix.core.rows import number
@@ -28,6 +29,7 @@ from layermix.sources.labelled import load_examples
 from layermix.sources.settings import as_settings
 lazy from layermix.commands.folder import RunFolder
 lazy from layermix.commands.judging import Judged, Standing, length_marks, publish
+lazy from layermix.commands.outcome import Outcome
 lazy from layermix.commands.score import open_detector
 lazy from layermix.detection.detector import Detector
 lazy from layermix.fitting.controls import text_controls

@@ -1,5 +1,7 @@
 """Filling the activation cache."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path

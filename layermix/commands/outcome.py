@@ -1,15 +1,15 @@
 """What a command with a run folder returns."""
 
-from __future__ import annotations  # or the dataclass would run the lazy imports
+from __future__ import annotations  # or the dataclass would run the imports
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-lazy from pandas import DataFrame
+from pandas import DataFrame
 
-lazy from layermix.detection.detector import Detector
-lazy from layermix.reporting.findings import Findings
+from layermix.detection.detector import Detector
+from layermix.reporting.findings import Findings
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,5 +1,7 @@
 """Scoring a file of any length, a piece at a time."""
 
+from __future__ import annotations
+
 import copy
 import logging
 from collections import Counter

@@ -1,5 +1,7 @@
 """A detector behind HTTP."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Sequence

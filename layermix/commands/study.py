@@ -1,18 +1,20 @@
 """Running studies into one report."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
-from layermix.commands.outcome import Outcome
 from layermix.core.errors import InputError, NotApplicable
 from layermix.core.options import coerce
 from layermix.core.sites import Site, require_sites
 from layermix.sources.settings import as_settings
 from layermix.studies import STUDIES, StudySettings, require
 lazy from layermix.commands.methods import make_probe
+lazy from layermix.commands.outcome import Outcome
 lazy from layermix.commands.run import Prepared, folds_of
 lazy from layermix.fitting.evaluation import Evaluation
 lazy from layermix.probes import Probe

@@ -1,16 +1,18 @@
 """The main job."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Unpack
 
 from layermix.commands.job import Data, Job, JobOptions, Options, words
 from layermix.commands.methods import make_probe, title_of
-from layermix.commands.outcome import Outcome
 from layermix.core.options import coerce
 from layermix.detection.target import Target
 from layermix.sources.settings import as_settings
 lazy from layermix.commands.detectors import make_detector
+lazy from layermix.commands.outcome import Outcome
 lazy from layermix.commands.seeds import over_seeds
 lazy from layermix.probes import Probe
 
