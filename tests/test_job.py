@@ -142,7 +142,8 @@ def test_text_runs_quietly_and_a_second_run_loads_no_weights(cli, llama, no_weig
     options = "--llm.name", llama, "--data.limit", 20, *FEW
     done = tiny.train_py(*options, "--output", "run")
     assert "MB of disk" in done.stderr and "TF-IDF" in done.stdout and "Length" in done.stdout
-    assert not any(noise in done.stderr for noise in ("GPU available", "Tip", "Warning", "stopped"))
+    noises = "GPU available", "Tip", "Warning", "stopped", "leaked"
+    assert not [noise for noise in noises if noise in done.stderr], done.stderr
     no_weights()
     cli(*options, "--probe", "l2lr", "--seed", 1, "--output", "again")
     assert tiny.results("again")["rows"] == 80

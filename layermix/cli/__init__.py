@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # A quarter of the start-up was the collector walking objects that never die.
         if args[:1] != ["serve"]:  # a server's garbage holds whole requests
             gc.set_threshold(200_000, 20, 100)
-        atexit.register(gc.freeze)
+        atexit.register(_leave_quickly)
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         with _as_a_program():
@@ -57,6 +57,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def _leave_quickly() -> None:
+    """Skip a last collection, which takes a second. This runs after every other exit handler."""
+    gc.freeze()
+    # Triton, which comes with a CUDA build of torch, would now list its frozen objects as leaks.
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _run(command: str, args: list[str]) -> None:
