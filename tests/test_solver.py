@@ -284,6 +284,16 @@ def test_the_private_operator_is_there_and_products_do_without_it(monkeypatch):
     assert not without["HAS_ONEDNN"] and torch.equal(without["product"](a, b), a @ b)
 
 
+@pytest.mark.skipif(not kernels.HAS_ONEDNN, reason="needs oneDNN")
+@pytest.mark.parametrize(("width", "calls"), [(2048, 1), (2000, 0)])
+def test_with_avx2_only_the_transposes_that_stall_mkl_go_to_onednn(width, calls, monkeypatch):
+    x, residual, seen, onednn = torch.randn(600, width), torch.randn(600, 16), [], kernels._onednn
+    monkeypatch.setattr(kernels, "PREFERS_ONEDNN", False)
+    monkeypatch.setattr(kernels, "_onednn", lambda *pair: seen.append(pair) or onednn(*pair))
+    assert torch.allclose(kernels.product(x.T, residual), x.T @ residual, atol=1e-3)
+    assert len(seen) == calls
+
+
 def test_allocated_memory_is_given_back():
     tracemalloc.start()
     allocate((2**22,), torch.float32)

@@ -29,7 +29,7 @@ from layermix.llm.packing import (
 )
 from layermix.llm.signals import TAPS, Reading, tap
 from layermix.llm.tokens import Tokens
-from layermix.numerics.kernels import HAS_ONEDNN, product
+from layermix.numerics.kernels import PREFERS_ONEDNN, product
 
 # The families in which tests show that a tree mask equals the plain pass. ALiBi and recurrent
 # layers ignore it without an error, so nothing is packed on trust.
@@ -197,7 +197,7 @@ class Extractor:
         return output.last_hidden_state.flatten(0, 1).to(self.device)
 
     def fast_products(self) -> AbstractContextManager[Any]:
-        applies = HAS_ONEDNN and self.device.type == "cpu" and self.dtype == torch.float32
+        applies = PREFERS_ONEDNN and self.device.type == "cpu" and self.dtype == torch.float32
         return _FastProducts() if applies else nullcontext()
 
     @contextmanager

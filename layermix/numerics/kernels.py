@@ -10,9 +10,10 @@ from torch import Tensor
 # The operator is private to torch. Without it, every product takes the public route.
 HAS_ONEDNN = (
     torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+PREFERS_ONEDNN = HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 FEWEST_ROWS = 16
 
 
@@ -32,7 +33,9 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     single = a.numel() == rows * inner and b.numel() == inner * columns
     # Each new shape costs oneDNN a compilation, which only a large product repays.
     large = min(rows, columns) >= FEWEST_ROWS and rows * inner * columns >= 2**24
-    if not (HAS_ONEDNN and a.is_cpu and a.dtype == b.dtype == torch.float32 and single and large):
+    # With AVX2 too, MKL is up to ten times slower on the transpose of a matrix 2,048 or 4,096 wide.
+    pays = PREFERS_ONEDNN or (HAS_ONEDNN and a.stride(-1) % 1024 == 0)
+    if not (pays and a.is_cpu and a.dtype == b.dtype == torch.float32 and single and large):
         return a @ b
     shape = *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns
     a, b = a.reshape(rows, inner), b.reshape(inner, columns)
