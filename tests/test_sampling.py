@@ -253,7 +253,7 @@ def test_an_unfit_entailment_model_is_refused_before_any_answer(llama, no_weight
 
 
 def test_generate_labels_by_entailment(llama, say, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("layermix.llm.entailment.Entailment", lambda *args: Planted())
+    monkeypatch.setattr("layermix.commands.generate.Entailment", lambda *args: Planted())
     say(" Not Paris but Rome", " Paris", " I don't know", "", " Rome" + " is" * 20, " Not Rome")
     options = {"llm": llama, "generation": {"max_new_tokens": 16}, "labeller": "entailment"}
     done = layermix.generate(questions(6), output="answers.jsonl", **options)
