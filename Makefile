@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-gpu lint
+.PHONY: install demo test test-quick test-slow test-gpu lint
 
 install: .venv/installed
 
@@ -13,10 +13,12 @@ install: .venv/installed
 demo: install
 	$(BIN)/python train.py
 
-# One thread a worker: more would fight over the cores.
 test: install
+	$(MAKE) --jobs 2 lint test-quick
+
+# One thread a worker: more would fight over the cores.
+test-quick: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
-	$(MAKE) lint
 
 lint: install
 	$(BIN)/ruff check .

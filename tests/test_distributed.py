@@ -126,6 +126,7 @@ def test_clap_trains_by_ddp_and_predicts_each_row_once(launch):
     assert float(Path("timeout").read_text()) > 24 * 3600  # one process may work alone for hours
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_rank_of_a_comparison_is_shown_and_ends_the_job():
     Path("watch.py").write_text(WATCH)
     options = "--methods mlp lda --trainer.callbacks=watch.Fail --output=run"

@@ -127,6 +127,7 @@ def test_a_disk_that_takes_no_more_is_named_and_the_rerun_is_right(cli, llama, c
     assert np.array_equal(tiny.scores("run"), tiny.scores("clean"))
 
 
+@pytest.mark.slow
 def test_two_runs_fill_one_cache_at_once(cli, llama, no_weights):
     job = "--llm.name", llama, "--data.limit", 30, "--llm.batch_tokens", 64
     rivals = [start("-c", SLOWED, "extract", *job) for _ in range(2)]
@@ -217,6 +218,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_each_trouble_with_the_hub_is_explained_and_a_cached_run_needs_none(hub):
     environment, server = hub
     shown = tiny.python(

@@ -261,6 +261,7 @@ np.savez(f"rank_{trainer.global_rank}.npz", **found)
 """
 
 
+@pytest.mark.slow
 def test_a_users_own_trainer_under_ddp():
     data = load_data(tiny.save_planted(signal=(2, 3), shift=2)).subset(np.arange(299))
     Path("script.py").write_text(DDP + "trainer.strategy.barrier()")

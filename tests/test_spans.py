@@ -210,6 +210,7 @@ def test_the_guides_first_job_and_the_stream_example_run(llama, cli):
         assert any("Rome" in span.text for span in spans)
 
 
+@pytest.mark.slow
 def test_two_processes_train_it(llama, tmp_path):
     grounded.rows().to_json("rows.jsonl", orient="records", lines=True)
     options = [*FLAGS, "--cv.folds=2", "--cv.inner_folds=2", "--trainer.devices=2", "--output=run"]
