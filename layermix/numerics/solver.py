@@ -27,7 +27,8 @@ ROUGH = 2.0
 FEWEST_STEPS = 3  # a first step can be short because it knows no curvature
 MAX_STEPS = 10_000  # barely separable rows under a vanishing penalty take thousands
 HISTORY = 10
-NEAR = 0.7  # how far from its trial length a streamed step may end, as a share of it
+NEAR = 0.7  # how far from its trial length a short streamed step may end, as a share of it
+STRAIGHT = 0.3  # the move in the logits over which the gradient changes almost linearly
 
 log = logging.getLogger(__name__)
 
@@ -170,8 +171,10 @@ class _Descent:
         # trial length. If that was near, interpolating spares a second pass, and its error fades.
         ratio, self.trial = length / self.trial, length.where(length > 0, self.trial)
         behind, self.gradient = self.gradient, None
-        if ahead is not None and behind is not None and ((ratio - 1).abs() < NEAR)[active].all():
-            self.gradient = behind.lerp(ahead, ratio)
+        if ahead is not None and behind is not None:
+            size = (dot(moves.square(), data.weights) / data.weights.sum(-2, keepdim=True)).sqrt()
+            if ((ratio - 1).abs() * (1 + size / STRAIGHT) < NEAR)[active].all():
+                self.gradient = behind.lerp(ahead, ratio)
         return step, moves
 
     def _residual(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
