@@ -150,6 +150,16 @@ class Chunked:
         self.passes += 1
 
 
+def test_many_rows_get_a_larger_sample_which_saves_passes_and_moves_no_optimum(monkeypatch):
+    x, labels = correlated(40_000, 600)
+    x, labels = torch.from_numpy(x), torch.from_numpy(labels)
+    larger = fit_logistic(first := Chunked(x, 4000), labels, None, 0.01)
+    monkeypatch.setattr("layermix.numerics.preconditioner.MOST_SAMPLE", 0)
+    least = fit_logistic(second := Chunked(x, 4000), labels, None, 0.01)
+    assert first.passes < second.passes
+    assert torch.allclose(larger.logits, least.logits, atol=0.01)
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("factor", [1e2, 1e4, 1e10])
 @pytest.mark.parametrize("row", [0, 133])

@@ -7,12 +7,18 @@ from layermix.numerics.kernels import product
 from layermix.numerics.outliers import spaced
 from layermix.numerics.standardised import Standardised
 
-RANK = 96
-SAMPLE = 8 * RANK
+LEAST_RANK, LEAST_SAMPLE = 96, 768
+MOST_SAMPLE, MOST_VALUES = 8192, 2**25
+ROWS_AN_AXIS = 20
 
 
-def teams(visible: Tensor) -> tuple[Tensor, Tensor]:
-    """Deal problems into a few teams, each with a sample of rows that all its members may see.
+def sample_size(rows: int, width: int) -> int:
+    """The more a pass over all rows costs, the more it pays to save passes by a better sample."""
+    return max(LEAST_SAMPLE, min(rows // 8, MOST_SAMPLE, MOST_VALUES // width))
+
+
+def teams(visible: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Deal problems into a few teams, each with up to `size` rows that all its members may see.
 
     From (row, problem) `visible` to (row, team) samples and (team, problem) members. Two teams do
     for nested folds: the problems within half of the folds may all see the other half. One large
@@ -26,7 +32,7 @@ def teams(visible: Tensor) -> tuple[Tensor, Tensor]:
             team = left & visible[(visible & left).sum(dim=1).argmax()]
             if not team.any():
                 raise ValueError("Every problem must be allowed to see its training rows.")
-            rows = spaced(visible[:, team].all(dim=1).nonzero(), SAMPLE)[:, 0]
+            rows = spaced(visible[:, team].all(dim=1).nonzero(), size)[:, 0]
             samples.append(torch.zeros_like(visible[:, 0]).index_fill_(0, rows, True))
             members.append(team)
             left = left & ~team
@@ -63,7 +69,9 @@ class Preconditioner:
 
 def _correlations(sample: Tensor) -> tuple[Tensor, Tensor]:
     """(..., rank, 1) rising eigenvalues and (..., width, rank) axes of a scaled sample."""
-    sketch = torch.linalg.qr(product(sample, spaced(sample, min(RANK, sample.shape[-1])).mT)).Q
+    rows, width = sample.shape[-2:]
+    rank = min(max(LEAST_RANK, rows // ROWS_AN_AXIS), width)
+    sketch = torch.linalg.qr(product(sample, spaced(sample, rank).mT)).Q
     projected = product(sketch.mT, sample)
     values, vectors = torch.linalg.eigh(projected @ projected.mT)
     # The floor keeps the operator positive definite in float32.

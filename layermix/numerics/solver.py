@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from layermix.numerics.outliers import centre_of
-from layermix.numerics.preconditioner import Preconditioner, teams
+from layermix.numerics.preconditioner import Preconditioner, sample_size, teams
 from layermix.numerics.standardised import Chunks, Standardised, dot
 
 TOLERANCE = 0.04
@@ -88,7 +88,8 @@ def fit_path(
     centre = centre_of(hidden if isinstance(hidden, Tensor) else next(iter(hidden))).detach()
     visible = torch.ones_like(masks) if visible is None else visible
     masks, visible = (mask.to(centre.device, torch.bool)[:, columns] for mask in (masks, visible))
-    (samples, members), solutions = teams(visible), []
+    samples, members = teams(visible, sample_size(len(labels), centre.shape[-1]))
+    solutions = []
     with torch.no_grad(), torch.autocast(centre.device.type, enabled=False):
         data = Standardised(
             hidden, centre, labels, masks, samples.any(dim=1), rough=tolerance >= ROUGH
