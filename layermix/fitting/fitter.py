@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import uuid
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -99,18 +100,20 @@ class Fitter:
         rows = np.array_split(data.predict_rows, processes.count)[processes.rank]
 
         @torch.inference_mode()
-        def own_share() -> list[list[np.ndarray]]:
+        def own_share() -> tuple[array[float], ...]:
+            # A small tensor kept from each batch would stop the batches' memory being reused.
+            found = array("f"), array("f")
             probe.to(device)
-            batches = (
-                move_data_to_device(b, device) for b in data.batches(probe.sites, rows, device)
-            )
-            return [[part.cpu().numpy() for part in probe.judge(batch)] for batch in batches]
+            for batch in data.batches(probe.sites, rows, device):
+                parts = probe.judge(move_data_to_device(batch, device))
+                for kept, part in zip(found, parts, strict=False):
+                    kept.extend(part.tolist())
+            return found
 
-        parts = [part for share in processes.each(own_share) for part in share]
-        logits, *tokens = map(np.concatenate, zip(*parts, strict=True))
+        logits, tokens = map(np.concatenate, zip(*processes.each(own_share), strict=True))
         if not np.isfinite(logits).all():
             raise FloatingPointError("The probe returned scores that are not finite.")
-        return Predicted(logits, tokens[0] if tokens else None)
+        return Predicted(logits, tokens if len(tokens) else None)
 
     def recall(self, key: object, compute: Callable[[], Any]) -> Any:
         """The JSON value that an earlier try of this run kept, else `compute` on every process."""
