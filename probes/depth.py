@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from layermix.core.errors import NotApplicable
 from layermix.core.sites import Pooling, Site
@@ -38,11 +37,15 @@ class ICR(_AcrossLayers):
     """ICR-Offline: two norm ratios and two cosines for each pair of adjacent layers."""
 
     def features(self, hidden: Tensor) -> Tensor:
-        before, after = hidden[:, :-1].float(), hidden[:, 1:].float()
-        update, size = after - before, before.norm(dim=2).clamp_min(1e-12)
-        ratios = [part.norm(dim=2) / size for part in (after, update)]
-        cosines = [F.cosine_similarity(part, before, dim=2) for part in (after, update)]
-        return torch.cat(ratios + cosines, dim=1)
+        states = hidden.float()
+        sizes, update = states.norm(dim=2), states.diff(dim=1)
+        before, lengths = sizes[:, :-1].clamp_min(1e-12), [sizes[:, 1:], update.norm(dim=2)]
+        along = update.mul_(states[:, :-1]).sum(dim=2) / before  # the update along its input
+        cosines = [
+            part / length.clamp_min(1e-8)
+            for part, length in zip((sizes[:, :-1] + along, along), lengths, strict=True)
+        ]
+        return torch.cat([length / before for length in lengths] + cosines, dim=1)
 
 
 class Trajectory(_AcrossLayers):

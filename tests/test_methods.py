@@ -176,6 +176,10 @@ def test_icr_has_four_features_a_pair_that_no_rotation_or_scale_changes():
     assert probe.features(hidden).shape == (6, 16)
     assert torch.allclose(probe.features(turned), probe.features(hidden), atol=1e-4)
     assert probe.features(0 * hidden).abs().max() == 0
+    before, parts = hidden[:, :-1], (hidden[:, 1:], hidden.diff(dim=1))
+    ratios = [part.norm(dim=2) / before.norm(dim=2) for part in parts]
+    cosines = [torch.cosine_similarity(part, before, dim=2) for part in parts]
+    assert torch.allclose(probe.features(hidden), torch.cat(ratios + cosines, dim=1), atol=1e-5)
 
 
 def test_trajectory_recovers_a_cubic():
