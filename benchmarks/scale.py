@@ -34,7 +34,7 @@ def write_states(path: Path, rows: int, layers: int, width: int) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for own in labels.split(CHUNK):
             updates = noise(len(own), layers, width) + own[:, None, None] * shifts
-            updates *= 1 + own[:, None, None] / (2 * width**0.5)  # for `icr`, which reads norms
+            updates[:, -1] *= 1 + own[:, None] / width**0.5  # for `icr`, which reads norms
             shared = noise(len(own), 1, FACTORS) @ loadings / FACTORS**0.5
             file.write(raw_bytes((shared + updates.cumsum(dim=1)).bfloat16()))
         file.write(raw_bytes(labels))
