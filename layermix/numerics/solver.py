@@ -123,8 +123,7 @@ class _Descent:
         self.data, self.precondition = data, precondition
         self.labels, self.visible = labels.to(data.weights)[:, None], visible.float()
         self.theta = F.pad(torch.zeros_like(data.mean), (0, 0, 0, 1))
-        rate = dot(data.weights, self.labels) / data.weights.sum(dim=-2, keepdim=True)
-        self.theta[..., -1:, :] = rate.logit()
+        self.theta[..., -1:, :] = data.average(self.labels).logit()
         self.logits = self.theta[..., -1:, :] + torch.zeros_like(data.weights)
         self.gradient: Tensor | None = None
         self.trial = torch.ones_like(self.theta[..., :1, :])
@@ -173,7 +172,7 @@ class _Descent:
         ratio, self.trial = length / self.trial, length.where(length > 0, self.trial)
         behind, self.gradient = self.gradient, None
         if ahead is not None and behind is not None:
-            size = (dot(moves.square(), data.weights) / data.weights.sum(-2, keepdim=True)).sqrt()
+            size = data.average(moves.square()).sqrt()
             if ((ratio - 1).abs() * (1 + size / STRAIGHT) < NEAR)[active].all():
                 self.gradient = behind.lerp(ahead, ratio)
         return step, moves

@@ -130,6 +130,10 @@ class Standardised:
             total += part.sum(dim=0)
         return logits, self._standard(back, total)
 
+    def average(self, values: Tensor) -> Tensor:
+        """Each problem's mean of (..., row, problem) values over its training rows."""
+        return dot(self.weights, values) / self.weights.sum(dim=-2, keepdim=True)
+
     def _raw(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         raw = theta[..., :-1, :] * self.inverse_scale
         return raw, theta[..., -1:, :] - dot(self.mean, raw)
