@@ -39,13 +39,11 @@ class ICR(_AcrossLayers):
     def features(self, hidden: Tensor) -> Tensor:
         states = hidden.float()
         sizes, update = states.norm(dim=2), states.diff(dim=1)
-        before, lengths = sizes[:, :-1].clamp_min(1e-12), [sizes[:, 1:], update.norm(dim=2)]
+        before, after, moved = sizes[:, :-1].clamp_min(1e-12), sizes[:, 1:], update.norm(dim=2)
         along = update.mul_(states[:, :-1]).sum(dim=2) / before  # the update along its input
-        cosines = [
-            part / length.clamp_min(1e-8)
-            for part, length in zip((sizes[:, :-1] + along, along), lengths, strict=True)
-        ]
-        return torch.cat([length / before for length in lengths] + cosines, dim=1)
+        ratios = [after / before, moved / before]
+        cosines = [(sizes[:, :-1] + along) / after.clamp_min(1e-8), along / moved.clamp_min(1e-8)]
+        return torch.cat(ratios + cosines, dim=1)
 
 
 class Trajectory(_AcrossLayers):
