@@ -190,6 +190,15 @@ def test_a_wild_row_does_not_move_the_scaler(row):
     assert scaler.scale.numpy() == pytest.approx(expected.scale_, rel=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_the_scaler_works_in_float32_and_leaves_its_input(dtype):
+    x = folded(513, 20)[0].to(dtype)
+    given = x.double().numpy().copy()
+    scaled = Scaler.of(x)(x)
+    assert scaled.dtype == torch.float32 and np.array_equal(x.double(), given)
+    assert scaled.numpy() == pytest.approx(StandardScaler().fit_transform(given), abs=1e-4)
+
+
 @pytest.mark.parametrize("value", [1e30, torch.inf, torch.nan])
 def test_values_that_cannot_be_used_are_refused_with_their_row(value):
     x, labels, masks = folded(400, 20)

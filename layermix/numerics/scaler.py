@@ -32,6 +32,8 @@ class Scaler(nn.Module):
         if hidden.requires_grad:
             return ((hidden - self.mean) / self.scale).to(self.mean.dtype)
         out = allocate(hidden.shape, self.mean.dtype, hidden.device)
+        if hidden.itemsize < out.itemsize:  # `sub` would widen it in a copy of its own
+            hidden = out.copy_(hidden)
         return torch.sub(hidden, self.mean, out=out).div_(self.scale)
 
     def fit(self, chunks: Iterable[Tensor]) -> None:
