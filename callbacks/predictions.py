@@ -8,6 +8,7 @@ from torch import Tensor
 
 from layermix.core.processes import Processes
 from layermix.datamodules.batches import Batch
+from layermix.numerics.collector import Collector
 
 
 class Predictions(Callback):
@@ -17,7 +18,7 @@ class Predictions(Callback):
     logits: np.ndarray
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._found = Collector("qf")
 
     def on_predict_batch_end(
         self,
@@ -28,11 +29,11 @@ class Predictions(Callback):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._parts.append((batch["rows"].cpu().numpy(), outputs.cpu().numpy()))
+        self._found.add(batch["rows"], outputs)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         processes = Processes(pl_module.device, trainer.global_rank, trainer.world_size)
-        parts = [part for share in processes.gather(self._parts) for part in share]
-        rows, logits = map(np.concatenate, zip(*parts, strict=True))
+        shares = processes.gather(self._found.columns())
+        rows, logits = map(np.concatenate, zip(*shares, strict=True))
         order = rows.argsort()
         self.rows, self.logits = rows[order], logits[order]

@@ -19,6 +19,7 @@ from layermix.core.sites import Origin, Pooling, Site, require_origin, require_s
 from layermix.datamodules import ActivationDataModule
 from layermix.datamodules.batches import Batch, across_windows
 from layermix.datamodules.module import Order, Supply
+from layermix.numerics.collector import Collector
 from layermix.numerics.metrics import auroc, unit_ranks
 from layermix.probes.configured import Configured, instantiate, plain
 from layermix.probes.layer_scores import LayerScorer
@@ -92,7 +93,7 @@ class Probe(Configured, LightningModule):
         self.depth: int | None = None
         self.origin: Origin | None = None
         self.trained_on: str | None = None
-        self._seen: list[tuple[Tensor, Tensor]] = []
+        self._seen = Collector("fq")
 
     def build(self) -> None:
         """Create parameters and buffers for `self.sites` and `self.width`."""
@@ -198,10 +199,10 @@ class Probe(Configured, LightningModule):
             return self.judge(batch)[0]
 
     def validation_step(self, batch: Batch) -> None:
-        self._seen.append((self.predict_step(batch), batch["labels"]))
+        self._seen.add(self.predict_step(batch), batch["labels"])
 
     def test_step(self, batch: Batch) -> None:
-        self._seen.append((self.predict_step(batch), batch["labels"]))
+        self._seen.add(self.predict_step(batch), batch["labels"])
 
     def on_validation_epoch_end(self) -> None:
         self.log_dict({f"val_{name}": x for name, x in self.measure().items()}, sync_dist=True)
@@ -211,8 +212,8 @@ class Probe(Configured, LightningModule):
 
     def measure(self) -> dict[str, float]:
         """Of the rows that the steps have seen since the last call."""
-        logits, labels = (torch.cat(part).cpu() for part in zip(*self._seen, strict=True))
-        self._seen = []
+        logits, labels = map(torch.from_numpy, self._seen.columns())
+        self._seen = Collector("fq")
         if not logits.isfinite().all():
             raise InputError("Training diverged: scores are not finite. Lower the probe's lr.")
         return {

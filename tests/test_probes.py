@@ -1,5 +1,6 @@
 """The contract that every probe keeps, and what is particular to LayerMix."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from layermix.callbacks import Predictions
 from layermix.commands.methods import bundled_probe, probe_names
 from layermix.core.sites import Origin, Site
 from layermix.datamodules import ActivationDataModule
+from layermix.fitting.fitter import Fitter
 from layermix.fitting.launch import QUIET
 from layermix.probes import L2LR, MLP, LayerMix, NeuralProbe, TopK, load_checkpoint
 from layermix.probes.configured import instantiate
@@ -213,3 +215,26 @@ def test_the_documented_python_example_trains_quietly_and_saves_a_detector(
     exec(tiny.documented("docs/probes.md", "load_data"), {})
     assert 0 < Detector.load("my-detector").threshold < 1
     assert caplog.text.count("GPU available") <= 1
+
+
+@pytest.mark.parametrize("call", ["test", "validate", "predict", "fitter"])
+def test_no_tensor_is_kept_from_each_batch(call, monkeypatch):
+    hidden = np.random.default_rng(0).normal(size=(10_000, 1, 4)).astype(np.float32)
+    data = ActivationDataModule(hidden, np.arange(10_000) % 2).subset(np.arange(100))
+    fit(probe := L2LR(), data)
+    judge, made, alive = probe.judge, [], []
+
+    def watched(batch):
+        alive.append(sum(storage() is not None for storage in made))
+        logits = judge(batch)
+        made.append(weakref.ref(logits[0].untyped_storage()))
+        return logits
+
+    monkeypatch.setattr(probe, "judge", watched)
+    if call == "fitter":
+        Fitter().predict(probe, data)
+    elif call == "predict":
+        Trainer(**CPU, callbacks=[Predictions()]).predict(probe, data, return_predictions=False)
+    else:
+        getattr(Trainer(**CPU), call)(probe, data, verbose=False)
+    assert len(alive) > 4 and max(alive) <= 2

@@ -32,6 +32,7 @@ from layermix.llm.attention import Prefixes
 from layermix.llm.model import LanguageModel
 from layermix.llm.passes import report_long, tokenise, units_of
 from layermix.llm.settings import ModelSettings
+from layermix.numerics.collector import Collector
 from layermix.sources.arguments import prompts_from, rows_from
 lazy from layermix.datamodules import ActivationDataModule
 lazy from layermix.probes import Probe
@@ -178,12 +179,14 @@ class Detector:
                 raise InputError(
                     "Calibration needs held-out rows of both classes: use `data.subset`."
                 )
-            judged = [self._judge(batch)[1:] for batch in data.batches(self.sites, rows, cpu)]
-            logits, *tokens = map(np.concatenate, zip(*judged, strict=True))
+            judged = Collector("dd")
+            for batch in data.batches(self.sites, rows, cpu):
+                judged.add(*self._judge(batch)[1:])
+            logits, tokens = judged.columns()
             calibration = Calibration.fit(logits, data.labels[rows])
-            if tokens and data.reader:
+            if len(tokens) and data.reader:
                 placed = np.zeros(len(data.reader.units.ranges))
-                placed[data.reader.units.tokens(rows)] = tokens[0]
+                placed[data.reader.units.tokens(rows)] = tokens
                 self.marker = Marker.fit(data.reader.units, placed, data.labels, rows)
         self.calibration = calibration
         sample = np.sort(np.random.default_rng(0).permutation(data.train_rows)[:SAMPLE_ROWS])

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 import uuid
-from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +27,7 @@ from layermix.core.files import Journal, digest
 from layermix.core.processes import Processes
 from layermix.datamodules import ActivationDataModule
 from layermix.fitting.launch import QUIET, contained, environment
+from layermix.numerics.collector import Collector
 from layermix.probes import LayerMix, Probe
 from layermix.probes.base import Plan
 from layermix.probes.checkpoints import (
@@ -100,15 +100,12 @@ class Fitter:
         rows = np.array_split(data.predict_rows, processes.count)[processes.rank]
 
         @torch.inference_mode()
-        def own_share() -> tuple[array[float], ...]:
-            # A small tensor kept from each batch would stop the batches' memory being reused.
-            found = array("f"), array("f")
+        def own_share() -> list[np.ndarray]:
+            found = Collector("ff")
             probe.to(device)
             for batch in data.batches(probe.sites, rows, device):
-                parts = probe.judge(move_data_to_device(batch, device))
-                for kept, part in zip(found, parts, strict=False):
-                    kept.extend(part.tolist())
-            return found
+                found.add(*probe.judge(move_data_to_device(batch, device)))
+            return found.columns()
 
         logits, tokens = map(np.concatenate, zip(*processes.each(own_share), strict=True))
         if not np.isfinite(logits).all():
