@@ -27,6 +27,13 @@ def allocate(
     return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
 
+def centred(rows: Tensor, centre: Tensor, out: Tensor) -> Tensor:
+    """`rows - centre` in `out`. `sub` alone would widen narrow rows in a copy of its own."""
+    if rows.itemsize > out.itemsize:  # rounded only after its offset is gone
+        return torch.sub(rows, centre, out=out)
+    return out.copy_(rows).sub_(centre)
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, with no gradient. On AMD, oneDNN is twice as fast: MKL leaves AVX-512 unused."""
     rows, inner, columns = a.shape[-2], *b.shape[-2:]

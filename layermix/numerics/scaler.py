@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from layermix.numerics.kernels import allocate
+from layermix.numerics.kernels import allocate, centred
 from layermix.numerics.outliers import FEWEST, centre_of, distances, is_wild, reach
 
 
@@ -32,9 +32,7 @@ class Scaler(nn.Module):
         if hidden.requires_grad:
             return ((hidden - self.mean) / self.scale).to(self.mean.dtype)
         out = allocate(hidden.shape, self.mean.dtype, hidden.device)
-        if hidden.itemsize < out.itemsize:  # `sub` would widen it in a copy of its own
-            hidden = out.copy_(hidden)
-        return torch.sub(hidden, self.mean, out=out).div_(self.scale)
+        return centred(hidden, self.mean, out).div_(self.scale)
 
     def fit(self, chunks: Iterable[Tensor]) -> None:
         """One pass over (chunk, site, width) pieces, merged by Chan's formula.

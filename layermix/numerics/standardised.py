@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from layermix.numerics.kernels import allocate, bfloat16_pays, product
+from layermix.numerics.kernels import allocate, bfloat16_pays, centred, product
 from layermix.numerics.outliers import distances, wild_beside
 
 PIECE = 2**21
@@ -54,7 +54,7 @@ class Standardised:
         self._source, self.centre, device = source, centre, centre.device
         self.streamed = not isinstance(source, Tensor)
         if isinstance(source, Tensor):
-            self._kept = self._centred(source, allocate(source.shape, torch.float32, device))
+            self._kept = centred(source, centre, allocate(source.shape, torch.float32, device))
         self.weights = masks.float()
         lengths = self._measure(picked)
         if (wild := wild_beside(lengths, labels.to(device), masks)).any():
@@ -63,11 +63,6 @@ class Standardised:
             self.sample *= ~wild[..., picked, :].any(dim=-1, keepdim=True)
         if rough and not self.streamed and bfloat16_pays(self._kept):
             self._kept = self._kept.bfloat16()
-
-    def _centred(self, rows: Tensor, out: Tensor) -> Tensor:
-        if rows.dtype == torch.float64:  # rounded only after its offset is gone
-            return torch.sub(rows, self.centre, out=out)
-        return out.copy_(rows).sub_(self.centre)
 
     def _pieces(self) -> Iterator[tuple[slice, Tensor]]:
         """One pass: which rows each piece holds, and those rows centred, until the next piece."""
@@ -78,7 +73,7 @@ class Standardised:
         room = allocate((max(PIECE // width, 256), width), torch.float32, self.centre.device)
         for chunk in self._source:
             for rows in chunk.split(len(room)):
-                yield slice(start, start + len(rows)), self._centred(rows, room[: len(rows)])
+                yield slice(start, start + len(rows)), centred(rows, self.centre, room[: len(rows)])
                 start += len(rows)
         if start != total:
             raise ValueError(f"A pass gave {start} of {total} rows. Chunks must be replayable.")
